@@ -1,8 +1,8 @@
 // The whole interface between the runtime and a device.
 //
 // Device memory is named by addresses that may be offset, but not read or written directly unless
-// `host_memory` is set. alloc, release, write, packed_size and pack are safe from any thread at any
-// time. The other functions are called by one thread at a time, not always the same one.
+// `host_memory` is set. alloc, release, write, packed_size, pack and input are safe from any thread
+// at any time. The other functions are called by one thread at a time, not always the same one.
 #ifndef QUERN_PROGRAM_BACKEND_H
 #define QUERN_PROGRAM_BACKEND_H
 

@@ -2,6 +2,9 @@
 
 #include "base/numbers.h"
 
+// Beside a GPU the pool's threads are asleep, and waking them takes as long as this many rows.
+enum { FEW_LOOKUPS = 8 };
+
 bool lookups_init(struct lookups *lookups, const struct program *program, struct pool *pool,
                   struct arena *arena) {
     *lookups = (struct lookups){.program = program, .pool = pool};
@@ -18,15 +21,21 @@ bool lookups_init(struct lookups *lookups, const struct program *program, struct
 
 struct filling {
     const struct lookups *lookups;
-    const struct lookup *lookup;
     const struct batch *batch;
-    float *rows;
+    struct backend *backend;
+    struct plan *plan;
 };
+
+static int count_rows(const struct filling *filling, const struct lookup *lookup) {
+    return filling->batch->rows[filling->lookups->program->values[lookup->value].set];
+}
 
 static enum status fill_row(void *context, int index, int thread, struct error *error) {
     const struct filling *filling = context;
     const struct lookups *lookups = filling->lookups;
-    const struct lookup *lookup = filling->lookup;
+    const struct lookup *lookup = lookups->program->lookups;
+    for (; index >= count_rows(filling, lookup); lookup++)
+        index -= count_rows(filling, lookup);
     const struct value *value = &lookups->program->values[lookup->value];
     int32_t token = filling->batch->tokens[batch_row(filling->batch, value->set, index)];
     struct slab row;
@@ -38,7 +47,9 @@ static enum status fill_row(void *context, int index, int thread, struct error *
     float *decoded = lookups->decoded + (size_t)thread * lookups->row_width;
     slab_decode_columns(&row, 0, lookup->first_column - skipped,
                         ROUND_UP(skipped + lookup->columns, block), decoded);
-    float *out = filling->rows + (size_t)index * (size_t)value->width, scale = lookup->scale;
+    float *out = filling->backend->functions->input(filling->plan, lookup->value) +
+                 (size_t)index * (size_t)value->width;
+    float scale = lookup->scale;
     for (int i = 0, width = lookup->columns; i < width; i++)
         out[i] = scale * decoded[skipped + i];
     return STATUS_OK;
@@ -46,12 +57,13 @@ static enum status fill_row(void *context, int index, int thread, struct error *
 
 enum status lookups_fill(const struct lookups *lookups, struct backend *backend, struct plan *plan,
                          const struct batch *batch, struct error *error) {
-    for (int i = 0; i < lookups->program->lookup_count; i++) {
-        const struct lookup *lookup = &lookups->program->lookups[i];
-        struct filling filling = {lookups, lookup, batch,
-                                  backend->functions->input(plan, lookup->value)};
-        TRY(pool_try(lookups->pool, batch->rows[lookups->program->values[lookup->value].set],
-                     fill_row, &filling, error));
-    }
+    struct filling filling = {lookups, batch, backend, plan};
+    int count = 0;
+    for (int i = 0; i < lookups->program->lookup_count; i++)
+        count += count_rows(&filling, &lookups->program->lookups[i]);
+    if (count > FEW_LOOKUPS)
+        return pool_try(lookups->pool, count, fill_row, &filling, error);
+    for (int i = 0; i < count; i++)
+        TRY(fill_row(&filling, i, 0, error));
     return STATUS_OK;
 }
