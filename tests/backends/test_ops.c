@@ -81,7 +81,7 @@ static void products_at_every_row_count(void **state) {
 
 static void products_of_long_rows_and_many_rows(void **state) {
     (void)state;
-    static const int shapes[][2] = {{48, 21504}, {32, 4864}, {2112, 704}, {20000, 64}};
+    static const int shapes[][2] = {{48, 21504}, {32, 4864}, {32, 2304}, {2112, 704}, {20000, 64}};
     static const int counts[] = {1, 8, 66};
     struct rig rig;
     rig_open(&rig, 2);
@@ -112,20 +112,25 @@ static void products_that_may_round_their_inputs(void **state) {
 
 static void products_with_their_optional_parts(void **state) {
     (void)state;
-    const struct encoding pairs[][2] = {{q4_0, q4_0}, {q4_k, q6_k}, {bf16, bf16}, {f32, q8_0}};
-    for (size_t e = 0; e < COUNT_OF(pairs); e++) {
+    // A GPU splits rows of 1,024 and more among blocks, which then add up.
+    const struct {
+        struct encoding gate, up;
+        int rows, columns;
+    } cases[] = {{q4_0, q4_0, 160, 256}, {q4_k, q6_k, 160, 256}, {bf16, bf16, 75, 256},
+                 {f32, q8_0, 75, 256},   {q4_0, q4_0, 74, 1088}, {q8_0, q8_0, 41, 1024}};
+    for (size_t e = 0; e < COUNT_OF(cases); e++) {
         struct rig rig;
         rig_open(&rig, e);
         enum row_set set = e % 2 ? ROWS_OUTPUT : ROWS_ALL;
-        int rows = e < 2 ? 160 : 75, in = rig_input(&rig, set, 256);
+        int rows = cases[e].rows, columns = cases[e].columns, in = rig_input(&rig, set, columns);
         for (int parts = 0; parts < 6; parts++) {
             struct op_linear linear =
-                builder_plain_linear(rig_matrix(&rig, pairs[e][0], rows, 256));
+                builder_plain_linear(rig_matrix(&rig, cases[e].gate, rows, columns));
             linear.activation = (enum activation)(parts % 3);
             if (parts % 2 == 0)
                 linear.bias = rig_vector(&rig, rows, 0, 1);
             if (parts == 1 || parts == 2)
-                linear.up = rig_matrix(&rig, pairs[e][1], rows, 256);
+                linear.up = rig_matrix(&rig, cases[e].up, rows, columns);
             if (parts == 2)
                 linear.up_bias = rig_vector(&rig, rows, 0, 1);
             if (parts == 3 || parts == 4)
@@ -137,8 +142,28 @@ static void products_with_their_optional_parts(void **state) {
             add_linear(&rig, in, linear);
         }
         compare_rows(&rig, few_counts, COUNT_OF(few_counts), product_bound(),
-                     encoding_name(pairs[e][0]));
+                     encoding_name(cases[e].gate));
     }
+}
+
+// What lies between two products may be kept only as the second one's input, padded with zeros.
+static void products_of_products(void **state) {
+    (void)state;
+    enum { WIDTH = 1024, INNER = 86 };
+    struct rig rig;
+    rig_open(&rig, 11);
+    int in = rig_input(&rig, ROWS_ALL, WIDTH);
+    for (int gated = 0; gated < 2; gated++) {
+        struct op_linear first = builder_plain_linear(rig_matrix(&rig, q4_0, INNER, WIDTH));
+        first.activation = ACTIVATION_GELU;
+        if (gated)
+            first.up = rig_matrix(&rig, q4_0, INNER, WIDTH);
+        else
+            first.multiplier = rig_input(&rig, ROWS_ALL, INNER);
+        add_linear(&rig, rig_op(&rig, (struct op){OP_LINEAR, .in = in, .linear = first}),
+                   builder_plain_linear(rig_matrix(&rig, bf16, 48, INNER)));
+    }
+    compare_rows(&rig, few_counts, COUNT_OF(few_counts), 2 * product_bound(), "two products");
 }
 
 static void embeddings_in_every_encoding(void **state) {
@@ -202,7 +227,7 @@ static void attention(void **state) {
         {2, 2, 16, 8, 0, false, 2200},   {14, 2, 64, 32, 0, false, 140},
         {3, 1, 72, 36, 24, true, 140},   {4, 1, 128, 64, 1, true, 70},
         {8, 2, 256, 128, 70, true, 140}, {16, 1, 512, 64, 0, true, 70},
-        {20, 1, 32, 16, 512, true, 700},
+        {20, 1, 32, 16, 512, true, 700}, {2, 1, 512, 64, 0, true, 330},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         struct rig rig;
@@ -224,6 +249,7 @@ static void attention(void **state) {
         runner_compare(ours, oracle, small, COUNT_OF(small), bf16_bound, what);
         runner_compare(ours, oracle, decode, COUNT_OF(decode), bf16_bound, what);
         runner_compare(ours, oracle, &(struct span){0, depth + 4, 1, 1, 0}, 1, bf16_bound, what);
+        runner_compare(ours, oracle, &(struct span){0, depth + 5, 40, 2, 0}, 1, bf16_bound, what);
         runner_close(ours);
         runner_close(oracle);
         rig_close(&rig);
@@ -470,6 +496,7 @@ static int run(struct device *device) {
         cmocka_unit_test(products_of_long_rows_and_many_rows),
         cmocka_unit_test(products_that_may_round_their_inputs),
         cmocka_unit_test(products_with_their_optional_parts),
+        cmocka_unit_test(products_of_products),
         cmocka_unit_test(embeddings_in_every_encoding),
         cmocka_unit_test(norms),
         cmocka_unit_test(attention),

@@ -4,7 +4,7 @@
 #include "support/rig.h"
 #include "support/runner.h"
 
-enum { WIDTH = 256, VOCABULARY = 200, HEADS = 4, HEAD_SIZE = 64, WINDOW = 40, LENGTH = 300 };
+enum { WIDTH = 256, VOCABULARY = 200, WINDOW = 40, LENGTH = 300 };
 
 static struct device *tested;
 
@@ -24,15 +24,16 @@ static int linear(struct rig *rig, struct encoding encoding, int x, int rows, bo
     return rig_op(rig, (struct op){OP_LINEAR, .in = x, .linear = op});
 }
 
-static int layer(struct rig *rig, struct encoding encoding, int x, int window) {
-    struct head_transform rotated = {true, 1e-6f, NONE, rig_rope(rig, HEAD_SIZE / 2, 1)};
-    int h = norm(rig, x, NONE), q = linear(rig, encoding, h, HEADS * HEAD_SIZE, false);
-    int k = linear(rig, encoding, h, HEAD_SIZE, false),
-        v = linear(rig, encoding, h, HEAD_SIZE, false);
-    int cache = builder_cache(&rig->builder, 1, HEAD_SIZE, window);
+static int layer(struct rig *rig, struct encoding encoding, int x, int window, int head_size) {
+    int heads = MAX(WIDTH / head_size, 1);
+    struct head_transform rotated = {true, 1e-6f, NONE, rig_rope(rig, head_size / 2, 1)};
+    int h = norm(rig, x, NONE), q = linear(rig, encoding, h, heads * head_size, false);
+    int k = linear(rig, encoding, h, head_size, false),
+        v = linear(rig, encoding, h, head_size, false);
+    int cache = builder_cache(&rig->builder, 1, head_size, window);
     rig_op(rig,
            (struct op){OP_STORE, .in = k, .store = {cache, v, rotated, {.weight = NONE, NONE}}});
-    int a = rig_op(rig, (struct op){OP_ATTEND, .in = q, .attend = {cache, HEADS, rotated, 0.2f}});
+    int a = rig_op(rig, (struct op){OP_ATTEND, .in = q, .attend = {cache, heads, rotated, 0.2f}});
     x = norm(rig, linear(rig, encoding, a, WIDTH, false), x);
 
     h = norm(rig, x, NONE);
@@ -45,11 +46,11 @@ static int layer(struct rig *rig, struct encoding encoding, int x, int window) {
 }
 
 // Returns the logits.
-static int build(struct rig *rig, struct encoding encoding) {
+static int build(struct rig *rig, struct encoding encoding, int head_size) {
     rig_open(rig, encoding.kind);
     struct op_embed embed = {rig_matrix(rig, encoding, VOCABULARY, WIDTH), 16};
     int x = rig_op(rig, (struct op){OP_EMBED, .embed = embed});
-    x = layer(rig, encoding, layer(rig, encoding, x, WINDOW), 0);
+    x = layer(rig, encoding, layer(rig, encoding, x, WINDOW, head_size), 0, head_size);
     x = norm(rig, rig_op(rig, (struct op){OP_GATHER, .in = x}), NONE);
     int logits =
         rig_op(rig, (struct op){OP_LINEAR, .in = x, .linear = builder_plain_linear(embed.matrix)});
@@ -78,7 +79,7 @@ static void run_in_chunks(const struct device *device, const struct program *pro
     runner_close(runner);
 }
 
-static void check_encoding(struct encoding encoding) {
+static void check_encoding(struct encoding encoding, int head_size) {
     static const struct {
         int chunks[2], others[2], length;
     } ways[] = {{{1, 1}, {7, 63}, 12},
@@ -88,7 +89,7 @@ static void check_encoding(struct encoding encoding) {
                 {{65, 129}, {2, 0}, LENGTH}};
     static float alone[LENGTH * VOCABULARY], together[LENGTH * VOCABULARY];
     struct rig rig;
-    int logits = build(&rig, encoding);
+    int logits = build(&rig, encoding, head_size);
     run_in_chunks(tested, &rig.program, logits, (int[]){1, 1}, (int[]){0, 0}, LENGTH, alone);
     for (size_t i = 0; i < COUNT_OF(ways); i++) {
         if (ways[i].chunks[0] + ways[i].others[0] > tested->backend->repeatable_rows)
@@ -107,11 +108,12 @@ static void check_encoding(struct encoding encoding) {
 
 static void rows_do_not_depend_on_their_batch(void **state) {
     (void)state;
-    check_encoding((struct encoding){.kind = ENCODING_Q4_0});
-    check_encoding((struct encoding){.kind = ENCODING_Q4_K});
-    check_encoding((struct encoding){.kind = ENCODING_Q6_K});
-    check_encoding((struct encoding){.kind = ENCODING_BF16});
-    check_encoding((struct encoding){ENCODING_MLX_AFFINE, 4, 64, FLOAT_BF16});
+    // A GPU takes the context of the largest heads in the most splits.
+    check_encoding((struct encoding){.kind = ENCODING_Q4_0}, 512);
+    check_encoding((struct encoding){.kind = ENCODING_Q4_K}, 64);
+    check_encoding((struct encoding){.kind = ENCODING_Q6_K}, 64);
+    check_encoding((struct encoding){.kind = ENCODING_BF16}, 64);
+    check_encoding((struct encoding){ENCODING_MLX_AFFINE, 4, 64, FLOAT_BF16}, 64);
 }
 
 static int run(struct device *device) {

@@ -93,6 +93,8 @@ void recorder_flush(struct recorder *recorder) {
     launcher->op = recorder->op - 1;
     if (recorder->chain_count) {
         struct chain_job chain = take_chain(recorder, recorder->op - 1);
+        // A product that starts while the last one still runs is spread unevenly over the GPU.
+        launcher->fence |= chain.rows > 1 && chain.rows <= FEW_ROWS;
         cuda_launch_chain(launcher, &chain);
     }
     if (recorder->merge.rows)

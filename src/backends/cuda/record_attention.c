@@ -4,8 +4,6 @@
 
 #include <math.h>
 
-enum { SPLIT_LIMIT = 128 };
-
 static struct cache_view view_cache(const struct recorder *recorder, enum row_set set, int index) {
     const struct program *program = recorder->program;
     const struct cache *cache = &program->caches[index];

@@ -109,6 +109,12 @@ static void launch_product(struct recorder *recorder, const struct product *prod
         .product = *job, .slices = 1, .tiled = product->kernel == KERNEL_WIDE};
     if (product->kernel == KERNEL_BATCH && recorder->rows <= FEW_ROWS)
         finish.slices = cuda_batch_slices(recorder->launcher->gpu, job);
+    if (!mixed && finish.slices > 1 && recorder->launcher->gpu->overlaps &&
+        job->parts->width % 2 == 0) {
+        finish.product.sliced = finish.product.clustered = true;
+        cuda_launch_batch(recorder->launcher, &finish.product);
+        return;
+    }
     if (!mixed && finish.slices == 1 &&
         (product->kernel == KERNEL_SINGLE || has_common_epilogue(job))) {
         launch_kernel(recorder, product);
@@ -269,6 +275,11 @@ static void launch_wave(struct recorder *recorder, const struct op *op,
         product.job.route =
             recorder_floats(recorder, op->experts.route) + (job->groups ? 0 : wave.first_row);
         product.job.route_settled = recorder->launcher->count > recorder->route_launch;
+        // The second product may then fetch its experts before it waits.
+        if (product.kernel == KERNEL_BATCH) {
+            recorder->launcher->fence |= i == 0;
+            job->groups_settled = i == 1;
+        }
         launch_product(recorder, &product);
     }
 }

@@ -133,9 +133,7 @@ __global__ void __launch_bounds__(THREADS, ROOM == 64 ? 2 : 1)
     auto load_tile = [&](int plane, int first, uint16_t *tile) {
         if (first <= high)
             head_pages(cache, first_row, plane, cache_head)
-                .load<ROOM, THREADS>(first, S::KEYS, low, high, -1, [&](int index, int piece) {
-                    return tile + index * S::STRIDE + 8 * piece;
-                });
+                .load<ROOM, THREADS, S::KEYS>(tile, first, S::KEYS, low, high, -1);
         copy_commit();
     };
 

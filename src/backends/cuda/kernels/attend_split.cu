@@ -1,4 +1,4 @@
-// Attention for few rows. A block takes one split of one row's context for up to 8 query heads of
+// Attention for few rows. A block takes some splits of one row's context for up to 8 query heads of
 // one cache head; positions are the rows of the tensor cores' products, and heads their columns.
 #include "backends/cuda/kernels/attention.cuh"
 
@@ -119,8 +119,24 @@ DEVICE void add_values(const workspace<ROOM> &space, int count, float (&sums)[EA
     }
 }
 
+template <int EACH>
+DEVICE void store_means(uint16_t *means, int heads, int size, const float (&sums)[EACH][4],
+                        const float *inverses) {
+    unsigned thread = thread_here();
+    int lane = thread % 32, first_column = thread / 32 * 16 + lane / 4;
+    float2 factors = ((const float2 *)inverses)[lane % 4];
+    means += lane % 4 * 2 * size + first_column;
+#pragma unroll
+    for (int i = 0; i < 4 * EACH; i++) {
+        int column = i / 4 * 16 * WARPS + (i & 2) * 4;
+        if (lane % 4 * 2 + i % 2 < heads && first_column + column < size)
+            means[i % 2 * size + column] =
+                (uint16_t)pack_f16(sums[i / 4][i % 4] * (i % 2 ? factors.y : factors.x), 0);
+    }
+}
+
 template <int ROOM>
-__global__ void __launch_bounds__(THREADS, 2)
+__global__ void __maxnreg__(SHARING_REGISTERS)
     attend_kernel(PARAMETER attend_job job, PARAMETER chain_link link) {
     constexpr int EACH = MAX(ROOM / (16 * WARPS), 1);
     __shared__ __align__(8) float inverses[HEADS_PER_BLOCK];
@@ -128,7 +144,8 @@ __global__ void __launch_bounds__(THREADS, 2)
     const cache_view &cache = job.cache;
     const row row = cache.batch[blockIdx.z];
     const row_splits splits(cache, job.splits, row);
-    if ((int)blockIdx.x >= splits.count)
+    int block_splits = DIVIDE_UP(splits.count, (int)gridDim.x), split = blockIdx.x * block_splits;
+    if (split >= splits.count)
         return;
     const workspace<ROOM> space(shared_memory());
     int lane = threadIdx.x % 32, warp = threadIdx.x / 32, size = cache.size;
@@ -136,17 +153,17 @@ __global__ void __launch_bounds__(THREADS, 2)
     int cache_head = blockIdx.y / blocks, skipped_heads = blockIdx.y % blocks * HEADS_PER_BLOCK;
     int first_head = cache_head * group + skipped_heads;
     int head_count = min(HEADS_PER_BLOCK, group - skipped_heads);
-    int first = (splits.first_tile + blockIdx.x * splits.tiles_each) * space.positions;
-    int end = min(first + splits.tiles_each * space.positions, splits.high + 1);
+    int split_length = splits.tiles_each * space.positions;
+    int first = splits.first_tile * space.positions + split * split_length;
+    int end = min(first + block_splits * split_length, splits.high + 1);
 
     auto tile_count = [&](int from) { return min(space.positions, ROUND_UP(end - from, 16)); };
     auto load_tile = [&](int plane, int from, int skipped) {
         uint16_t *tile = plane ? space.tiles[1] : space.tiles[0];
         if (warp < WARPS && from < end)
             head_pages(cache, row, plane, cache_head)
-                .load<ROOM, LOADERS>(
-                    from, tile_count(from), splits.low, splits.high, skipped,
-                    [&](int index, int piece) { return tile + index * space.STRIDE + 8 * piece; });
+                .load<ROOM, LOADERS, workspace<ROOM>::positions>(tile, from, tile_count(from),
+                                                                 splits.low, splits.high, skipped);
         copy_commit();
     };
 
@@ -179,57 +196,65 @@ __global__ void __launch_bounds__(THREADS, 2)
             *(uint4 *)(place + i) = *(const uint4 *)(cached + i);
     }
 
-    float sums[EACH][4] = {}, top = NO_SCORE, total = 0;
-    for (; first < end; first += space.positions) {
-        int count = tile_count(first), next = first + space.positions;
-        copy_wait<1>();
-        __syncthreads();
-        if (warp < WARPS)
-            score(space, count);
-        __syncthreads();
-        load_tile(0, next, -1);
-        if (warp < WARPS)
-            soften(space, count, splits.low - first, splits.high - first, job.scale, top, total);
-        if (warp < WARPS && lane == 0)
-            inverses[warp] = __fdividef(1, total);
-        copy_wait<1>();
-        __syncthreads();
-        if (warp < WARPS)
-            add_values(space, count, sums);
-        if (next < end)
+    for (; first < end; split++) {
+        float sums[EACH][4] = {}, top = NO_SCORE, total = 0;
+        for (int last = min(first + split_length, end); first < last; first += space.positions) {
+            int count = tile_count(first), next = first + space.positions;
+            copy_wait<1>();
             __syncthreads();
-        load_tile(1, next, -1);
-    }
-
-    size_t first_result =
-        ((size_t)blockIdx.z * job.splits.capacity + blockIdx.x) * job.splits.heads + first_head;
-    if (warp < head_count && lane == 0)
-        job.splits.log_sums[first_result + warp] = top + __log2f(total);
-#pragma unroll
-    for (int i = 0; i < 4 * EACH; i++) {
-        int head = lane % 4 * 2 + i % 2,
-            column = 16 * (warp + i / 4 * WARPS) + lane / 4 + (i & 2) * 4;
-        if (warp < WARPS && head < head_count && column < size)
-            job.splits.means[(first_result + head) * size + column] =
-                (uint16_t)pack_f16(sums[i / 4][i % 4] * inverses[head], 0);
+            if (warp < WARPS)
+                score(space, count);
+            __syncthreads();
+            load_tile(0, next, -1);
+            if (warp < WARPS)
+                soften(space, count, splits.low - first, splits.high - first, job.scale, top,
+                       total);
+            if (warp < WARPS && lane == 0)
+                inverses[warp] = __fdividef(1, total);
+            copy_wait<1>();
+            __syncthreads();
+            if (warp < WARPS)
+                add_values(space, count, sums);
+            if (next < end)
+                __syncthreads();
+            load_tile(1, next, -1);
+        }
+        size_t result =
+            ((size_t)blockIdx.z * job.splits.capacity + split) * job.splits.heads + first_head;
+        if (warp < head_count && lane == 0)
+            job.splits.log_sums[result + warp] = top + __log2f(total);
+        if (warp < WARPS)
+            store_means(job.splits.means + result * size, head_count, size, sums, inverses);
     }
 }
 
-constexpr int MERGE_THREADS = 32, STORE_WARPS = 8;
+constexpr int RUN_LIMIT = DIVIDE_UP(SPLIT_LIMIT, MERGE_RUN), STORE_WARPS = 8;
 
-__global__ void merge_kernel(PARAMETER merge_job job, PARAMETER chain_link link) {
+// A warp for each run of splits.
+__global__ void __launch_bounds__(32 * RUN_LIMIT, 2)
+    merge_kernel(PARAMETER merge_job job, PARAMETER chain_link link) {
+    merged_splits *runs = (merged_splits *)shared_memory(); // [warps][32], but for the first
     link.start();
-    int row = blockIdx.x, column = 8 * (blockIdx.y * MERGE_THREADS + threadIdx.x);
+    int row = blockIdx.x, lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     int count = row_splits(job.cache, job.splits, job.cache.batch[row]).count;
-    int width = job.splits.heads * job.cache.size;
+    int width = job.splits.heads * job.cache.size, column = 8 * (blockIdx.y * 32 + lane);
     link.wait();
-    if (column >= width)
+    merged_splits merged = {};
+    if (column < width && warp * MERGE_RUN < count)
+        merged = merge_run(job, row, column, warp * MERGE_RUN, count);
+    if (warp)
+        runs[threadIdx.x - 32] = merged;
+    __syncthreads();
+    if (warp || column >= width)
         return;
-    float merged[8];
-    merge_splits(job, row, count, column, merged);
+#pragma unroll 2
+    for (int run = 1; run * MERGE_RUN < count; run++)
+        merged.absorb(runs[32 * (run - 1) + lane]);
+    float means[8];
+    merged.finish(means);
 #pragma unroll
     for (int i = 0; i < 8; i += 2)
-        store_attention_pair(job.output, row, column + i, width, merged[i], merged[i + 1]);
+        store_attention_pair(job.output, row, column + i, width, means[i], means[i + 1]);
 }
 
 template <int ROOM>
@@ -258,8 +283,10 @@ int cuda_attend_tile_shift(const gpu *gpu, int head_size) {
 
 void cuda_launch_attend(launcher *launcher, const attend_job *job) {
     int blocks = DIVIDE_UP(job->query.count / job->cache.heads, HEADS_PER_BLOCK);
-    dim3 grid(job->splits.capacity, job->cache.heads * blocks, job->rows);
-
+    dim3 grid(1, job->cache.heads * blocks, job->rows);
+    // With many rows a block takes several splits, and loads one while it works on another.
+    int fitting = 2 * launcher->gpu->processors / (int)(grid.y * grid.z);
+    grid.x = MIN(MAX(fitting, 2), job->splits.capacity);
     with_head_room(job->cache.size, [&](auto room) {
         uint8_t *end = launcher->gpu->bf16 ? workspace<room(), true>(nullptr).end
                                            : workspace<room(), false>(nullptr).end;
@@ -269,8 +296,10 @@ void cuda_launch_attend(launcher *launcher, const attend_job *job) {
 }
 
 void cuda_launch_merge(launcher *launcher, const merge_job *job) {
-    dim3 grid(job->rows, DIVIDE_UP(job->splits.heads * job->cache.size, 8 * MERGE_THREADS));
-    launch(launcher, merge_kernel, grid, MERGE_THREADS, 0, *job);
+    dim3 grid(job->rows, DIVIDE_UP(job->splits.heads * job->cache.size, 8 * 32));
+    int threads = 32 * DIVIDE_UP(job->splits.capacity, MERGE_RUN);
+    launch(launcher, merge_kernel, grid, threads, (threads - 32) * (int)sizeof(merged_splits),
+           *job);
 }
 
 void cuda_launch_store(launcher *launcher, const store_job *job) {

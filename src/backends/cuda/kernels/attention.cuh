@@ -92,22 +92,29 @@ struct head_pages {
         return (uint16_t *)(pages[position / CACHE_PAGE] + offset) + position % CACHE_PAGE * size;
     }
 
-    // Starts copying `count` positions from `first` on, both multiples of 16, and calls
-    // `place(index, piece)` for where each 16 bytes of ROOM elements go. Positions outside `low`
-    // to `high` may hold NaN, so they arrive as zeros; `skipped` does not arrive.
-    template <int ROOM, int THREADS, class Place>
-    __device__ __forceinline__ void load(int first, int count, int low, int high, int skipped,
-                                         Place place) const {
-        constexpr int PIECES = ROOM / 8;
-        int piece = threadIdx.x % PIECES;
-#pragma unroll 4
-        for (int index = threadIdx.x / PIECES; index < count; index += THREADS / PIECES) {
-            int position = first + index;
-            bool present = position >= low && position <= high && 8 * piece < size;
-            const uint16_t *from = at(min(max(position, low), high));
-            if (position != skipped || 8 * piece >= size)
-                copy_async(place(index, piece), present ? from + 8 * piece : from, present);
-        }
+    // Starts copying `count` positions from `first` on into a tile of LIMIT rows of ROOM + 8
+    // elements. `count` is a multiple of 16, and `first` of LIMIT. Positions outside `low` to
+    // `high` may hold NaN, so they arrive as zeros; `skipped` does not arrive.
+    template <int ROOM, int THREADS, int LIMIT>
+    __device__ __forceinline__ void load(uint16_t *tile, int first, int count, int low, int high,
+                                         int skipped) const {
+        constexpr int PIECES = ROOM / 8, STEP = THREADS / PIECES, RUN = MIN(LIMIT, (int)CACHE_PAGE);
+        unsigned thread = thread_here();
+        int column = thread % PIECES * 8, own = thread / PIECES;
+        bool inside = column < size;
+        const uint16_t *runs[LIMIT / RUN];
+#pragma unroll
+        for (int r = 0; r < LIMIT / RUN; r++)
+            runs[r] = at(min(max(first + r * RUN, low), high) & -RUN) + own * size +
+                      (inside ? column : 0);
+        tile += own * (ROOM + 8) + column;
+        int from = inside ? low - first - own : LIMIT, to = high - first - own;
+        int omitted = inside ? skipped - first - own : -1;
+#pragma unroll
+        for (int i = 0; i < LIMIT; i += STEP)
+            if (i < count - own && i != omitted)
+                copy_async(tile + i * (ROOM + 8), runs[i / RUN] + i % RUN * size,
+                           i >= from && i <= to);
     }
 };
 
@@ -126,49 +133,66 @@ struct row_splits {
     }
 };
 
-// Eight columns of a row's attention, from its `count` splits.
-DEVICE void merge_splits(const merge_job &job, int row, int count, int column, float (&sums)[8]) {
-    constexpr int AT_ONCE = 8;
+// Splits are merged in runs of this many, and the runs then in order, whichever kernel does it. A
+// window of 8 tiles touches 9.
+constexpr int MERGE_RUN = 9;
+
+// Eight columns of a row's attention over some of its splits.
+struct merged_splits {
+    float top, total, sums[8];
+
+    __device__ __forceinline__ void absorb(const merged_splits &next) {
+        float fade = fast_exp2(fminf(top - next.top, 0)),
+              weight = fast_exp2(fminf(next.top - top, 0));
+#pragma unroll
+        for (int k = 0; k < 8; k++)
+            sums[k] = fmaf(sums[k], fade, weight * next.sums[k]);
+        total = fmaf(total, fade, weight * next.total);
+        top = fmaxf(top, next.top);
+    }
+
+    __device__ __forceinline__ void finish(float (&means)[8]) const {
+        float inverse = __fdividef(1, total);
+#pragma unroll
+        for (int k = 0; k < 8; k++)
+            means[k] = sums[k] * inverse;
+    }
+};
+
+// The run from `first` on, among `count` splits.
+DEVICE merged_splits merge_run(const merge_job &job, int row, int column, int first, int count) {
     const splits &splits = job.splits;
     int width = splits.heads * job.cache.size;
     int head = (int)__fdividef((float)(column + 4), (float)job.cache.size);
-    const uint16_t *means = splits.means + (size_t)row * splits.capacity * width + column;
-    const float *log_sums = splits.log_sums + (size_t)row * splits.capacity * splits.heads + head;
-    float top = NO_SCORE, total = 0;
+    size_t split = (size_t)row * splits.capacity + first;
+    const uint16_t *means = splits.means + split * width + column;
+    const float *log_sums = splits.log_sums + split * splits.heads + head;
+    uint4 halves[MERGE_RUN] = {};
+    float logs[MERGE_RUN] = {};
 #pragma unroll
-    for (float &sum : sums)
-        sum = 0;
-#pragma unroll 1
-    for (; count > 0; count -= AT_ONCE) {
-        uint4 halves[AT_ONCE];
-        float logs[AT_ONCE];
-#pragma unroll
-        for (int i = 0; i < AT_ONCE; i++, means += width, log_sums += splits.heads) {
-            if (i == count)
-                break;
-            halves[i] = *(const uint4 *)means;
-            logs[i] = *log_sums;
-        }
-#pragma unroll
-        for (int i = 0; i < AT_ONCE; i++) {
-            if (i == count)
-                break;
-            float fade = fast_exp2(fminf(top - logs[i], 0)),
-                  weight = fast_exp2(fminf(logs[i] - top, 0));
-            const uint32_t pairs[4] = {halves[i].x, halves[i].y, halves[i].z, halves[i].w};
-#pragma unroll
-            for (int k = 0; k < 8; k++) {
-                float2 two = unpack_f16(pairs[k / 2]);
-                sums[k] = fmaf(sums[k], fade, weight * (k % 2 ? two.y : two.x));
-            }
-            total = fmaf(total, fade, weight);
-            top = fmaxf(top, logs[i]);
-        }
+    for (int i = 0; i < MERGE_RUN; i++, means += width, log_sums += splits.heads) {
+        if (first + i == count)
+            break;
+        halves[i] = *(const uint4 *)means, logs[i] = *log_sums;
     }
-    float inverse = __fdividef(1, total);
+    merged_splits run = {NO_SCORE};
 #pragma unroll
-    for (float &sum : sums)
-        sum *= inverse;
+    for (int i = 0; i < MERGE_RUN; i++)
+        run.top = fmaxf(run.top, first + i < count ? logs[i] : NO_SCORE);
+#pragma unroll
+    for (int i = 0; i < MERGE_RUN; i++) {
+        if (first + i == count)
+            break;
+        float weight = fast_exp2(logs[i] - run.top);
+        const uint32_t pairs[4] = {halves[i].x, halves[i].y, halves[i].z, halves[i].w};
+#pragma unroll
+        for (int k = 0; k < 8; k++) {
+            float2 two = unpack_f16(pairs[k / 2]);
+            run.sums[k] = fmaf(weight, k % 2 ? two.y : two.x, run.sums[k]);
+        }
+        run.total += weight;
+    }
+    return run;
 }
 
 DEVICE void store_attention_pair(const attention_output &output, int row, int column, int width,

@@ -7,13 +7,6 @@
 
 constexpr int CHAIN_THREADS = 256, CHAIN_STRIDE = 4 * CHAIN_THREADS;
 
-DEVICE void chain_prefetch(const chain_job &chain) {
-#pragma unroll 1
-    for (int s = 0; s < chain.count; s++)
-        if (chain.steps[s].weight && 32 * threadIdx.x < chain.width)
-            prefetch_line(chain.steps[s].weight + 32 * threadIdx.x);
-}
-
 DEVICE float chain_sum(float value, int step) {
     __shared__ float4 sums[CHAIN_LIMIT][2];
     value = warp_sum(value);
@@ -39,30 +32,38 @@ template <int QUADS> struct row_share {
     }
 };
 
-// Calls `use(column, quad)` for this thread's part of the last step's result.
+// Waits for the kernel before, and calls `use(column, quad)` for this thread's part of the last
+// step's result.
 template <int QUADS, bool TILED, class Use>
-DEVICE void chain_steps(const chain_job &chain, int row, bool stores, Use use) {
-    // Where registers allow, each step's terms are on their way before they are needed.
+DEVICE void chain_steps(const chain_job &chain, const chain_link &link, int row, bool stores,
+                        Use use) {
+    // Where registers allow, weights are loaded two steps before they are needed.
     constexpr bool EARLY = QUADS <= 3;
     int column = 4 * threadIdx.x, left = chain.width - column;
     size_t first = (size_t)row * chain.width + column;
     float inverse_width = __fdividef(1, (float)chain.width);
+    auto weights_of = [&](int s) { return s < chain.count ? chain.steps[s].weight : nullptr; };
     row_share<QUADS> x = {}, weights, next_weights, addends;
-    if (EARLY)
-        next_weights.load(chain.steps[0].weight, column, left, 1);
+#pragma unroll 1
+    for (int s = EARLY ? 2 : 0; s < chain.count; s++)
+        if (weights_of(s) && 32 * threadIdx.x < chain.width)
+            prefetch_line(weights_of(s) + 32 * threadIdx.x);
+    if (EARLY) {
+        weights.load(weights_of(0), column, left, 1);
+        next_weights.load(weights_of(1), column, left, 1);
+    }
+    link.wait();
 #pragma unroll 1
     for (int s = 0; s < chain.count; s++) {
         const norm_step &step = chain.steps[s];
         if (step.adds_last)
             addends = x;
-        else
-            addends.load(step.addend, first, left, 0);
         if (step.in)
             x.load(step.in, first, left, 0);
-        if (EARLY) {
-            weights = next_weights;
-            next_weights.load(s + 1 < chain.count ? (&step)[1].weight : nullptr, column, left, 1);
-        }
+        if (!step.adds_last)
+            addends.load(step.addend, first, left, 0);
+        float *out = stores ? step.out : nullptr;
+        uint16_t *operand = stores ? step.operand : nullptr;
         float squares = 0;
 #pragma unroll
         for (const float4 &v : x.quads)
@@ -78,16 +79,23 @@ DEVICE void chain_steps(const chain_job &chain, int row, bool stores, Use use) {
                             step.scale * fmaf(w.z, v.z * inverse, a.z),
                             step.scale * fmaf(w.w, v.w * inverse, a.w));
         }
-        if (!stores)
-            continue;
+        if (out) {
 #pragma unroll
-        for (int q = 0; q < QUADS; q++) {
-            int at = q * CHAIN_STRIDE;
-            if (at < left && step.out)
-                *(float4 *)(step.out + first + at) = x.quads[q];
-            if (at < left && step.operand)
-                store_operand_quad(step.operand, row, column + at, chain.width,
-                                   TILED && chain.tiled, x.quads[q]);
+            for (int q = 0; q < QUADS; q++)
+                if (q * CHAIN_STRIDE < left)
+                    *(float4 *)(out + first + q * CHAIN_STRIDE) = x.quads[q];
+        }
+        if (operand) {
+#pragma unroll
+            for (int q = 0; q < QUADS; q++)
+                if (q * CHAIN_STRIDE < left)
+                    store_operand_quad(operand, row, column + q * CHAIN_STRIDE, chain.width,
+                                       TILED && chain.tiled, x.quads[q]);
+        }
+        if (EARLY && s + 1 < chain.count) {
+            weights = next_weights;
+            if (s + 2 < chain.count)
+                next_weights.load(chain.steps[s + 2].weight, column, left, 1);
         }
     }
 #pragma unroll

@@ -12,6 +12,9 @@
 #define SHARED_CODE static __host__ __device__ __forceinline__
 
 constexpr unsigned ALL_LANES = 0xffffffffu;
+// With this many registers a thread, a processor holds a block of 12 warps beside one of 16, or
+// where kernels do not overlap, beside another of 12.
+constexpr int SHARING_REGISTERS = HAS_OVERLAP ? 72 : 80;
 
 // Hands a number to a generic lambda as a constant.
 template <int VALUE> struct constant {
@@ -58,12 +61,18 @@ struct chain_link {
 
 template <class Job>
 static void launch(launcher *to, void (*kernel)(Job, chain_link), dim3 grid, int threads,
-                   int shared_bytes, const Job &job) {
+                   int shared_bytes, const Job &job, unsigned cluster_height = 1) {
     chain_link link = {to->stamps ? to->stamps + to->count : nullptr, to->op, to->fence};
-    cudaLaunchAttribute overlap = {cudaLaunchAttributeProgrammaticStreamSerialization};
-    overlap.val.programmaticStreamSerializationAllowed = 1;
-    cudaLaunchConfig_t config = {grid,       dim3(threads), (size_t)shared_bytes,
-                                 to->stream, &overlap,      to->chained && to->gpu->overlaps};
+    cudaLaunchAttribute options[2] = {};
+    cudaLaunchConfig_t config = {grid, dim3(threads), (size_t)shared_bytes, to->stream, options};
+    if (to->chained && to->gpu->overlaps) {
+        options[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+        options[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+    }
+    if (cluster_height > 1) {
+        options[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
+        options[config.numAttrs++].val.clusterDim = {1, cluster_height, 1};
+    }
     to->count++;
     to->chained = true;
     to->fence = false;

@@ -17,7 +17,7 @@ struct gpu {
     int processors;
     int shared_bytes; // the most that one block may have
     bool bf16;        // and at least 99 KiB of shared memory: sm_80 and later
-    bool overlaps;    // dependent launch and bulk copies: sm_90 and later
+    bool overlaps;    // dependent launch, bulk copies and clusters: sm_90 and later
     bool warpgroups;  // wgmma: sm_90a alone
 };
 
@@ -152,7 +152,7 @@ struct chain_job {
 
 // Attention
 
-enum { HEAD_SIZE_LIMIT = 512, HEADS_PER_BLOCK = 8, CACHE_PAGE = 32 };
+enum { HEAD_SIZE_LIMIT = 512, HEADS_PER_BLOCK = 8, CACHE_PAGE = 32, SPLIT_LIMIT = 128 };
 
 struct heads {
     const float *in; // [rows][count][size]
@@ -248,11 +248,13 @@ struct product_job {
     int rows, tiles, strips;
     int curve;
     bool gated;
-    bool sliced; // each out is [slices][rows][width], still to be added up
+    bool sliced;    // each slice of the columns has blocks of its own
+    bool clustered; // which add up among themselves; otherwise each out is [slices][rows][width]
     // With experts, each group of `group_rows` rows has its own matrices.
     const uint8_t *const *slots;
     int32_t *groups; // their count, then each one's expert
     int group_rows;
+    bool groups_settled; // written before any kernel that may still be running
 };
 
 // A product for one row of the batch, which may make its own input from a chain or a merge. It has
@@ -375,8 +377,8 @@ bool cuda_single_fits(const struct gpu *gpu, int tiles);
 void cuda_launch_single(struct launcher *launcher, const struct single_job *job);
 // More than 1 if the product keeps the GPU busy only when `sliced`.
 int cuda_batch_slices(const struct gpu *gpu, const struct product_job *job);
-// These two write floats of an even width, with bias and addend; or if gated only an operand, with
-// neither.
+// These two need an even width. Unless `clustered` they write floats, with bias and addend; or if
+// gated only an operand, with neither.
 void cuda_launch_batch(struct launcher *launcher, const struct product_job *job);
 void cuda_launch_wide(struct launcher *launcher, const struct product_job *job);
 void cuda_launch_finish(struct launcher *launcher, const struct finish_job *job);

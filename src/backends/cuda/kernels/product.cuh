@@ -42,19 +42,20 @@ DEVICE float activate(int curve, float x) {
     return curve == CURVE_NONE ? x : __fdividef(x, 1 + fast_exp2(slope * x));
 }
 
-// One element of a product's result, in three steps so that a kernel can hide their latency.
-struct epilogue {
+// COUNT adjacent elements of a product's result, in three steps so that a kernel can hide their
+// latency. The width is a multiple of COUNT.
+template <int COUNT> struct epilogue {
     float *out;
     uint16_t *operand;
     const float *multiplier_at, *addend_at;
-    float bias, up_bias, multiplier, addend;
+    float biases[COUNT], up_biases[COUNT], multipliers[COUNT], addends[COUNT];
 
     epilogue() = default;
 
     // Needs nothing that this step's kernels write. A column of padding comes out as zero.
     __device__ __forceinline__ epilogue(const product_job &job, int part, int row, int column,
                                         bool tiled)
-        : out(), operand(), multiplier_at(), addend_at(), bias(), up_bias() {
+        : out(), operand(), multiplier_at(), addend_at(), biases(), up_biases() {
         const product_part &to = job.parts[part];
         size_t at = (size_t)row * to.width + column;
         if (to.operand)
@@ -65,22 +66,36 @@ struct epilogue {
         addend_at = job.addend ? job.addend + at : nullptr;
         if (job.multiplier)
             multiplier_at = job.multiplier + (size_t)row * job.multiplier_stride + column;
-        bias = to.bias ? to.bias[column] : 0;
-        up_bias = job.gated && job.parts[1].bias ? job.parts[1].bias[column] : 0;
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) {
+            biases[i] = to.bias ? to.bias[column + i] : 0;
+            up_biases[i] = job.gated && job.parts[1].bias ? job.parts[1].bias[column + i] : 0;
+        }
     }
 
     __device__ __forceinline__ void load() {
-        multiplier = multiplier_at ? *multiplier_at : 1;
-        addend = addend_at ? *addend_at : 0;
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) {
+            multipliers[i] = multiplier_at ? multiplier_at[i] : 1;
+            addends[i] = addend_at ? addend_at[i] : 0;
+        }
     }
 
-    __device__ __forceinline__ void write(const product_job &job, float sum, float up_sum) const {
-        float factor = job.gated ? up_sum + up_bias : multiplier;
-        float value = addend + activate(job.curve, sum + bias) * factor;
-        if (out)
-            *out = value;
-        if (operand)
-            *operand = (uint16_t)pack_bf16(value, 0);
+    __device__ __forceinline__ void write(const product_job &job, const float (&sums)[COUNT],
+                                          const float (&up_sums)[COUNT]) const {
+        float values[COUNT];
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) {
+            float factor = job.gated ? up_sums[i] + up_biases[i] : multipliers[i];
+            values[i] = addends[i] + activate(job.curve, sums[i] + biases[i]) * factor;
+        }
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) {
+            if (out)
+                out[i] = values[i];
+            if (operand)
+                operand[i] = (uint16_t)pack_bf16(values[i], 0);
+        }
     }
 };
 

@@ -1,5 +1,6 @@
 // The product for a few rows, and for any number on GPUs without wgmma. A block takes 8 or 32 rows,
-// and each of its warps two strips. It sums in the same order as the product for one row.
+// and each of its warps two strips. It sums in the same order as the product for one row, also when
+// the slices have blocks of their own.
 #include "backends/cuda/kernels/product.cuh"
 
 namespace {
@@ -79,20 +80,81 @@ template <int CODE, int ROWS> struct pipeline {
     }
 };
 
+// Where a block of a cluster receives sums, after its stages: [slices][ROWS / 8][32], each two
+// columns of both strips of a warp.
+SHARED_CODE int mailbox_size(int rows) {
+    return SLICE_LIMIT * rows / 8 * 32 * sizeof(float4);
+}
+
+// The block of slice s adds up every eighth row from s on, with a warp for each.
+template <int ROWS>
+DEVICE void finish_in_cluster(const product_job &job, int first_row, int first_strip,
+                              const float (&sums)[2][ROWS / 2], float lift, float4 *mailbox) {
+#if HAS_OVERLAP
+    constexpr int EACH = ROWS / 8;
+    int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    cluster_wait(); // for every block to have started
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+        int owner = lane % 4 * 2 + i;
+        uint32_t to =
+            cluster_address(owner, mailbox + blockIdx.y * EACH * 32 + warp * 8 + lane / 4);
+#pragma unroll
+        for (int n = 0, at = i; n < EACH; n++, at += 4)
+            if (8 * n < job.rows - first_row - owner)
+                cluster_store(to + n * 32 * sizeof(float4),
+                              {sums[0][at], sums[0][at + 2], sums[1][at], sums[1][at + 2]});
+    }
+    cluster_arrive();
+
+    int row = first_row + 8 * warp + blockIdx.y, strip = first_strip + lane / 8 * 2;
+    bool writes = warp < EACH && row < job.rows && strip < job.strips;
+    strip_place place = place_strip(job, strip);
+    int column = place.strip * TILE_ROWS + lane % 8 * 2;
+    epilogue<2> first = {}, second = {};
+    if (writes)
+        first = {job, place.part, row, column, false};
+    if (writes && !job.gated)
+        second = {job, place.part, row, column + TILE_ROWS, false};
+    first.load();
+    second.load();
+    cluster_wait();
+    if (!writes)
+        return;
+    float4 sum = {};
+#pragma unroll
+    for (int slice = 0; slice < SLICE_LIMIT; slice++) {
+        float4 next = mailbox[slice * EACH * 32 + threadIdx.x];
+        sum = {sum.x + next.x, sum.y + next.y, sum.z + next.z, sum.w + next.w};
+    }
+    first.write(job, {sum.x * lift, sum.y * lift}, {sum.z * lift, sum.w * lift});
+    if (!job.gated)
+        second.write(job, {sum.z * lift, sum.w * lift}, {});
+#endif
+}
+
 template <int CODE, int ROWS>
 __global__ void __launch_bounds__(THREADS, ROWS == 8 ? 4 : 3)
     batch_kernel(PARAMETER product_job job, PARAMETER chain_link link) {
     link.start();
-    int groups = DIVIDE_UP(job.rows, ROWS), group = blockIdx.x % groups;
+#if HAS_OVERLAP
+    if (job.clustered)
+        cluster_greet();
+#endif
+    // Blocks that run together should share weights, or with experts stay within a few of them.
+    int groups = DIVIDE_UP(job.rows, ROWS), across = gridDim.x / groups;
+    int group = job.slots ? blockIdx.x / across : blockIdx.x % groups;
+    int column_block = job.slots ? blockIdx.x % across : blockIdx.x / groups;
     const uint8_t *slot = nullptr;
     if (job.slots) {
-        link.wait();
-        int count = job.groups[0], expert = job.groups[1 + group];
+        if (!job.groups_settled)
+            link.wait();
+        int count = __ldcg(job.groups), expert = __ldcg(job.groups + 1 + group);
         if (group >= count)
             return;
         slot = job.slots[expert];
     }
-    int first_strip = blockIdx.x / groups * 2 * WARPS, copied = first_strip + threadIdx.x / 16;
+    int first_strip = column_block * 2 * WARPS, copied = first_strip + threadIdx.x / 16;
     int first_slice = blockIdx.y,
         end_slice = job.sliced ? first_slice + 1 : 1 << slice_shift(job.tiles);
     int first = slice_start(job.tiles, first_slice),
@@ -112,7 +174,7 @@ __global__ void __launch_bounds__(THREADS, ROWS == 8 ? 4 : 3)
 #pragma unroll 1
     for (int at = 0; at < last; at += pipe.stage_bytes)
         pipe.request_weights(at);
-    if (!job.slots)
+    if (!job.slots || job.groups_settled)
         link.wait();
 #pragma unroll 1
     for (int at = 0; at < last; at += pipe.stage_bytes)
@@ -133,6 +195,12 @@ __global__ void __launch_bounds__(THREADS, ROWS == 8 ? 4 : 3)
     }
 
     constexpr float LIFT = tile_share<CODE>::SUM_LIFT;
+    if (job.clustered) {
+        int stages = min(pipe.STAGES, DIVIDE_UP(job.tiles, SLICE_LIMIT));
+        finish_in_cluster<ROWS>(job, first_row, first_strip, totals, LIFT,
+                                (float4 *)(shared_memory() + stages * pipe.stage_bytes));
+        return;
+    }
     int strip = first_strip + threadIdx.x / 32 * 2;
     if (strip >= job.strips)
         return;
@@ -152,7 +220,7 @@ __global__ void finish_kernel(PARAMETER finish_job job, PARAMETER chain_link lin
     link.start();
     if (column >= stride)
         return;
-    epilogue result(product, part, row, column, job.tiled);
+    epilogue<1> result(product, part, row, column, job.tiled);
     link.wait();
     result.load();
     float sum = 0, up_sum = 0;
@@ -162,7 +230,7 @@ __global__ void finish_kernel(PARAMETER finish_job job, PARAMETER chain_link lin
         sum += slice < job.slices ? job.sums[part][at] : 0;
         up_sum += slice < job.slices && product.gated ? job.sums[1][at] : 0;
     }
-    result.write(product, sum, up_sum);
+    result.write(product, {sum}, {up_sum});
 }
 
 int block_rows(const product_job &job) {
@@ -183,10 +251,12 @@ int cuda_batch_slices(const gpu *gpu, const product_job *job) {
 void cuda_launch_batch(launcher *launcher, const product_job *job) {
     int rows = block_rows(*job);
     dim3 grid(count_blocks(*job), job->sliced ? 1 << slice_shift(job->tiles) : 1);
-    int stages = stage_count(job->format.code, launcher->gpu->bf16);
+    int stages =
+        MIN(stage_count(job->format.code, launcher->gpu->bf16), DIVIDE_UP(job->tiles, (int)grid.y));
+    int bytes = stages * stage_size(job->format, rows) + (job->clustered ? mailbox_size(rows) : 0);
     with_code(job->format.code, [&](auto code) {
         launch(launcher, rows == 8 ? batch_kernel<code(), 8> : batch_kernel<code(), 32>, grid,
-               THREADS, MIN(stages, job->tiles) * stage_size(job->format, rows), *job);
+               THREADS, bytes, *job, job->clustered ? SLICE_LIMIT : 1);
     });
 }
 

@@ -1,177 +1,147 @@
-// The product for one row. Its time goes to waiting for the kernel before it, so each warp has the
-// copy engine fill a ring of shared memory with its weights during that wait, and all else that can
-// be worked out early is.
+// The product for one row. Its time goes to waiting for the kernel before it and then to a short
+// run of dependent instructions. So eight warps only make the input and multiply, while the others
+// keep a ring of shared memory full of weights and prepare the writing of results.
 #include "backends/cuda/kernels/attention.cuh"
-#include "backends/cuda/kernels/chain.cuh"
-#include "backends/cuda/kernels/product.cuh"
+#include "backends/cuda/kernels/single_ring.cuh"
 
 namespace {
 
-constexpr int THREADS = CHAIN_THREADS, WARPS = THREADS / 32, STRIP_LIMIT = 32, SLOT_LIMIT = 8;
-constexpr int CHUNK_LIMIT = 6; // tiles in a slot
+// Helpers hand the workers the registers that they can spare.
+[[maybe_unused]] constexpr int WORKER_REGISTERS = 88, HELPER_REGISTERS = 40;
 
 // A processor should hold one block of this product and one of the next, and never two of either:
 // that would double its time. So products take turns at claiming more than half of its shared
-// memory, and with idle warps more than half of its registers.
-constexpr int REGISTERS = 96, IDLE_THREADS = 128;
-constexpr int SMALL_CLAIM = 110 * 1024, LARGE_CLAIM = 113 * 1024;
+// memory, and with twice the helpers more than half of its registers.
+constexpr int SMALL_CLAIM = 111 * 1024, LARGE_CLAIM = 112 * 1024 + 512;
 
-struct single_launch {
-    single_job job;
-    int units_each, units_over; // a block's strips or gated pairs; the first few have one more
-    int chunk_tiles, slots;     // of each warp's ring
-    int sums_at, rings_at;      // in shared memory, after the input
-};
+// The most tiles that a warp multiplies without a branch or a wait between them.
+SHARED_CODE constexpr int chunk_limit(int code) {
+    return code == 4 ? 6 : code == CODE_BF16 ? 2 : 3;
+}
 
-// One warp's slice of each of its strips, in chunks. Lane i knows where strip i's is.
-struct weight_stream {
-    const uint8_t *mine;
-    int strips, tiles, tile_bytes, chunk_tiles, slots;
-    uint8_t *ring;
-    uint64_t *barriers;
-    int next_strip, next_tile, slot, parity;
-
-    __device__ __forceinline__ const uint8_t *source(int strip, int tile) const {
-        return (const uint8_t *)__shfl_sync(ALL_LANES, (uintptr_t)mine, strip) + tile * tile_bytes;
-    }
-
-#if HAS_OVERLAP
-    __device__ __forceinline__ void request(int into) {
-        int count = min(chunk_tiles, tiles - next_tile);
-        const uint8_t *from = source(next_strip, next_tile);
-        if (elect_lane()) {
-            barrier_expect(barriers + into, count * tile_bytes);
-            bulk_stream(ring + into * chunk_tiles * tile_bytes, from, count * tile_bytes,
-                        barriers + into);
-        }
-        next_tile += count;
-        if (next_tile == tiles)
-            next_tile = 0, next_strip++;
-    }
-
-    // One chunk at a time: a burst would queue ahead of the loads of the kernel that is running.
-    __device__ __forceinline__ void open() {
-        if (threadIdx.x % 32 < SLOT_LIMIT)
-            barrier_init(barriers + threadIdx.x % 32, 1);
-        fence_shared_for_async();
-        __syncwarp();
-#pragma unroll 1
-        for (int into = 0; into < slots && next_strip < strips; into++) {
-            if (into > 0)
-                barrier_wait(barriers + into - 1, 0);
-            request(into);
-        }
-    }
-
-    __device__ __forceinline__ const uint8_t *take(int, int) {
-        barrier_wait(barriers + slot, parity);
-        return ring + slot * chunk_tiles * tile_bytes;
-    }
-
-    __device__ __forceinline__ void give_back() {
-        __syncwarp();
-        if (next_strip < strips)
-            request(slot);
-        if (++slot == slots)
-            slot = 0, parity ^= 1;
-    }
-#else
-    __device__ __forceinline__ void open() {
-    }
-
-    __device__ __forceinline__ const uint8_t *take(int strip, int tile) {
-        return source(strip, tile);
-    }
-
-    __device__ __forceinline__ void give_back() {
-    }
-#endif
-};
-
-// Every block makes the whole input for itself.
-DEVICE void make_input(const single_job &job, int split_count, uint16_t *input) {
+// Waits for the kernel before. Every block then makes the whole input for itself.
+DEVICE void make_input(const single_job &job, const chain_link &link, uint16_t *input) {
     int width = job.product.tiles * TILE_COLUMNS;
     if (job.chain.count) {
         bool remainder = job.split && blockIdx.y,
              stores = blockIdx.x == gridDim.x - 1 && !blockIdx.y;
         with_quads(width, [&](auto quads) {
-            chain_steps<quads(), false>(job.chain, 0, stores, [&](int column, float4 x) {
+            chain_steps<quads(), false>(job.chain, link, 0, stores, [&](int column, float4 x) {
                 if (remainder)
                     x = bf16_remainder(x);
                 *(uint2 *)(input + column) = make_uint2(pack_bf16(x.x, x.y), pack_bf16(x.z, x.w));
             });
         });
     } else if (job.merge.rows) {
+        int count = row_splits(job.merge.cache, job.merge.splits, *job.merge.cache.batch).count;
+        link.wait();
 #pragma unroll 1
-        for (int column = 8 * threadIdx.x; column < width; column += 8 * THREADS) {
+        for (int column = 8 * threadIdx.x; column < width; column += 8 * WORKERS) {
+            merged_splits merged = {NO_SCORE};
+#pragma unroll 1
+            for (int first = 0; first < count; first += MERGE_RUN)
+                merged.absorb(merge_run(job.merge, 0, column, first, count));
             float x[8];
-            merge_splits(job.merge, 0, split_count, column, x);
+            merged.finish(x);
             *(uint4 *)(input + column) = make_uint4(pack_bf16(x[0], x[1]), pack_bf16(x[2], x[3]),
                                                     pack_bf16(x[4], x[5]), pack_bf16(x[6], x[7]));
         }
     } else {
         const uint16_t *in = job.product.in + (job.shares_input ? 0 : blockIdx.y * width);
+        link.wait();
 #pragma unroll 1
-        for (int column = 8 * threadIdx.x; column < width; column += 8 * THREADS)
+        for (int column = 8 * threadIdx.x; column < width; column += 8 * WORKERS)
             copy_async(input + column, in + column, true);
         copy_commit();
         copy_wait<0>();
     }
-    sync_threads<THREADS>(1);
+    sync_threads<WORKERS>(1);
 }
 
-// The tiles' chains of instructions are independent, and hide each other's latency.
+// Only the first two of the tensor cores' 8 columns count, one for each tile of a pair; the others
+// may hold anything. Tiles take each step together, or else each would wait for its own last one.
 template <int CODE, int COUNT>
-DEVICE void add_tiles(const format &format, const uint8_t *&tile, const uint16_t *&input,
-                      uint4 (&x)[3][2], float2 &sum) {
-    int lane = threadIdx.x % 32;
-    tile_share<CODE> shares[COUNT];
-
+DEVICE void add_tiles(const format &format, const uint8_t *tile, const uint16_t *columns,
+                      uint4 (&x)[2][2], float2 &sum) {
+    if constexpr (COUNT > 4) {
+        add_tiles<CODE, 3>(format, tile, columns, x, sum);
+        add_tiles<CODE, COUNT - 3>(format, tile + 3 * format.tile_bytes, columns + 3 * TILE_COLUMNS,
+                                   x, sum);
+    } else {
+        int lane = threadIdx.x % 32;
+        tile_share<CODE> shares[COUNT];
+        uint32_t a[COUNT][4][4];
+        float sums[COUNT][4] = {};
 #pragma unroll
-    for (int i = 0; i < COUNT; i++, tile += format.tile_bytes, input += TILE_COLUMNS) {
-        shares[i].load(format, tile, lane);
-        // Only the first of the tensor cores' 8 columns counts, so the others may hold anything.
-        if (lane < 4)
-            x[i][0] = ((const uint4 *)input)[0], x[i][1] = ((const uint4 *)input)[1];
-    }
+        for (int i = 0; i < COUNT; i++, tile += format.tile_bytes, columns += TILE_COLUMNS) {
+            shares[i].load(format, tile, lane);
+            const uint4 *halves = (const uint4 *)columns;
+            if (i % 2 == 0 && lane < (i + 1 < COUNT ? 8 : 4))
+                x[i / 2][0] = halves[0], x[i / 2][1] = halves[1];
+        }
 #pragma unroll
-    for (int i = 0; i < COUNT; i++) {
-        uint32_t a[4][4];
-        float sums[4];
-        shares[i].decode(format, a);
-        shares[i].multiply(sums, a, x[i]);
-        sum.x += sums[0], sum.y += sums[2];
+        for (int step = 0; step < 4; step++) {
+#pragma unroll
+            for (int i = 0; i < COUNT; i++) {
+                shares[i].decode_step(format, step, a[i][step]);
+                shares[i].multiply_step(sums[i], a[i][step], x[i / 2], step);
+            }
+        }
+#pragma unroll
+        for (int i = 0; i < COUNT; i++)
+            sum.x += sums[i][i % 2], sum.y += sums[i][2 + i % 2];
     }
 }
 
-// Writes the sums of the stream's strips `stride` apart. `input` is at the warp's slice.
+// Calls `use` with a count from LOW to HIGH as a constant, and not at all with 0.
+template <int LOW, int HIGH, class Use> DEVICE void with_count(int count, Use use) {
+    constexpr int MIDDLE = (LOW + HIGH) / 2;
+    if constexpr (LOW < HIGH)
+        count > MIDDLE ? with_count<MIDDLE + 1, HIGH>(count, use)
+                       : with_count<LOW, MIDDLE>(count, use);
+    else if constexpr (LOW > 0)
+        use(constant<LOW>());
+}
+
+// `input` and `sums` are at the lane's place in the first round.
 template <int CODE>
-DEVICE void sum_slices(const format &format, weight_stream &stream, const uint16_t *input,
-                       float *sums, int stride) {
-    constexpr int AT_ONCE = CODE == CODE_BF16 ? 2 : 3;
+DEVICE void sum_slices(const single_launch &launch, warp_work &work, weight_ring &ring,
+                       const uint16_t *input, float2 *sums) {
     constexpr float LIFT = tile_share<CODE>::SUM_LIFT;
-    int lane = threadIdx.x % 32;
-    uint4 x[3][2] = {};
+    const product_job &product = launch.job.product;
+    uint4 x[2][2] = {};
 #pragma unroll 1
-    for (int strip = 0; strip < stream.strips; strip++, sums += stride) {
+    for (int round = 0; round < work.rounds; round++, work.strip += work.teams) {
         float2 sum = make_float2(0, 0);
-        const uint16_t *columns = input + 16 * lane;
 #pragma unroll 1
-        for (int first = 0; first < stream.tiles; first += stream.chunk_tiles) {
-            int count = min(stream.chunk_tiles, stream.tiles - first);
-            const uint8_t *tile = stream.take(strip, first);
-#pragma unroll 1
-            for (; count >= AT_ONCE; count -= AT_ONCE)
-                add_tiles<CODE, AT_ONCE>(format, tile, columns, x, sum);
-            if (AT_ONCE > 2 && count == 2)
-                add_tiles<CODE, 2>(format, tile, columns, x, sum);
-            else if (count == 1)
-                add_tiles<CODE, 1>(format, tile, columns, x, sum);
-            stream.give_back();
+        for (int chunk = 0, first = 0; chunk < launch.chunks; chunk++) {
+            const uint8_t *tile = ring.take(product, work, first);
+            with_count<0, chunk_limit(CODE)>(work.count(launch, first), [&](auto count) {
+                add_tiles<CODE, count()>(product.format, tile, input + first * TILE_COLUMNS, x,
+                                         sum);
+            });
+            ring.give_back(launch);
+            first += launch.chunk_tiles;
         }
-        if (lane % 4 == 0)
-            ((float2 *)sums)[lane / 4] = make_float2(sum.x * LIFT, sum.y * LIFT);
+        if (threadIdx.x % 4 == 0)
+            sums[round * WARPS * TILE_ROWS / 2] = make_float2(sum.x * LIFT, sum.y * LIFT);
     }
+}
+
+DEVICE void multiply(const single_launch &launch, const chain_link &link, int warp,
+                     block_barriers &barriers) {
+    int lane = threadIdx.x % 32;
+    uint16_t *input = (uint16_t *)shared_memory();
+    warm_parameters(launch);
+    warp_work work(launch, warp);
+    weight_ring ring(launch, warp, barriers);
+    make_input(launch.job, link, input);
+    float2 *sums = (float2 *)(shared_memory() + launch.sums_at) + warp * TILE_ROWS / 2 + lane / 4;
+    with_code(launch.job.product.format.code, [&](auto code) {
+        sum_slices<code()>(launch, work, ring,
+                           settle_shared(input + work.first_tile * TILE_COLUMNS + 16 * lane),
+                           settle_shared(sums));
+    });
 }
 
 DEVICE float add_slices(const float *sums, int shift) {
@@ -185,113 +155,87 @@ DEVICE float add_slices(const float *sums, int shift) {
     return sum;
 }
 
-__global__ void __maxnreg__(REGISTERS)
-    single_kernel(PARAMETER single_launch launch, PARAMETER chain_link link) {
-    __shared__ uint64_t barriers[WARPS][SLOT_LIMIT];
-    const single_job &job = launch.job;
-    const product_job &product = job.product;
-    uint16_t *input = (uint16_t *)shared_memory();
-    float *sums = (float *)(shared_memory() + launch.sums_at); // [strips][slices][TILE_ROWS]
-    int lane = threadIdx.x % 32, warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
-    link.start();
-    if (warp >= WARPS) {
-        link.wait();
-        sync_threads<THREADS + IDLE_THREADS>(2);
-        return;
-    }
-
-    const uint8_t *slot = nullptr;
-    if (job.route) {
-        if (!job.route_settled)
-            wait_for_last_kernel();
-        slot = product.slots[(int)__ldcg(job.route + blockIdx.y)];
-    }
-    // A team of warps, one for each slice, takes every `teams`th strip of the block.
-    int shift = slice_shift(product.tiles), teams = WARPS >> shift, team = warp >> shift;
-    int block = blockIdx.x, units = launch.units_each + (block < launch.units_over);
-    int first_strip = (block * launch.units_each + min(block, launch.units_over)) << product.gated;
-    int slice = warp - (team << shift), first_tile = slice_start(product.tiles, slice);
-    int tile_bytes = product.format.tile_bytes;
-    weight_stream stream = {
-        strip_address(product, slot, first_strip + team + lane * teams) + first_tile * tile_bytes,
-        (((units << product.gated) - team + teams - 1) << shift) / WARPS,
-        slice_start(product.tiles, slice + 1) - first_tile,
-        tile_bytes,
-        launch.chunk_tiles,
-        launch.slots,
-        shared_memory() + launch.rings_at + warp * launch.slots * launch.chunk_tiles * tile_bytes,
-        barriers[warp]};
-    chain_prefetch(job.chain);
-    stream.open();
-
-    auto locate = [&](int element) {
-        strip_place place =
-            place_strip(product, first_strip + (element / TILE_ROWS << product.gated));
-        return epilogue(product, place.part, blockIdx.y,
-                        place.strip * TILE_ROWS + element % TILE_ROWS, false);
-    };
-    epilogue result = {};
-    if ((int)threadIdx.x < units * TILE_ROWS)
-        result = locate(threadIdx.x);
-    int split_count = 0;
-    if (job.merge.rows)
-        split_count = row_splits(job.merge.cache, job.merge.splits, *job.merge.cache.batch).count;
-    warm_parameters(launch);
-
-    link.wait();
-    make_input(job, split_count, input);
-    result.load();
-    with_code(product.format.code, [&](auto code) {
-        sum_slices<code()>(product.format, stream, input + first_tile * TILE_COLUMNS,
-                           sums + warp * TILE_ROWS, WARPS * TILE_ROWS);
-    });
-    if (blockDim.x == THREADS)
-        sync_threads<THREADS>(2);
-    else
-        sync_threads<THREADS + IDLE_THREADS>(2);
-
+// Helpers have their first elements ready long before the sums are.
+DEVICE void write_results(const single_launch &launch, const chain_link &link,
+                          block_barriers &barriers) {
+    const product_job &product = launch.job.product;
+    int shift = slice_shift(product.tiles), elements = block_units(launch) * TILE_ROWS;
+    int helpers = blockDim.x - WORKERS, element = blockDim.x - 1 - threadIdx.x;
 #pragma unroll 1
-    for (int element = threadIdx.x; element < units * TILE_ROWS; element += THREADS) {
-        if (element >= THREADS) {
-            result = locate(element);
-            result.load();
-        }
-        const float *own = sums + (element / TILE_ROWS * TILE_ROWS << (shift + product.gated)) +
-                           element % TILE_ROWS;
-        result.write(product, add_slices(own, shift),
-                     product.gated ? add_slices(own + (TILE_ROWS << shift), shift) : 0);
+    do {
+        int strip = element / TILE_ROWS << product.gated, within = element % TILE_ROWS;
+        strip_place place = place_strip(product, block_first_strip(launch) + strip);
+        epilogue<1> result = {};
+        if (element < elements)
+            result = {product, place.part, (int)blockIdx.y, place.strip * TILE_ROWS + within,
+                      false};
+        // [strips][slices][TILE_ROWS]
+        const float *sums = settle_shared((float *)(shared_memory() + launch.sums_at) +
+                                          (strip * TILE_ROWS << shift) + within);
+        if (element < helpers)
+            link.wait();
+        result.load();
+        if (element < helpers)
+            await_sums(barriers);
+        if (element < elements)
+            result.write(product, {add_slices(sums, shift)},
+                         {product.gated ? add_slices(sums + (TILE_ROWS << shift), shift) : 0});
+        element += helpers;
+    } while (element < elements);
+}
+
+__global__ void __maxnreg__(SHARING_REGISTERS)
+    single_kernel(PARAMETER single_launch launch, PARAMETER chain_link link) {
+    __shared__ block_barriers barriers;
+    link.start();
+    open_barriers(barriers);
+    int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
+    if (warp < WARPS) {
+#if HAS_WARPGROUPS
+        warpgroup_grow_registers<WORKER_REGISTERS>();
+#endif
+        multiply(launch, link, warp, barriers);
+        announce_sums(barriers);
+    } else {
+#if HAS_WARPGROUPS
+        warpgroup_shrink_registers<HELPER_REGISTERS>();
+#endif
+        if (threadIdx.x < WORKERS + WARPS)
+            feed_ring(launch, threadIdx.x - WORKERS, barriers);
+        __syncwarp();
+        write_results(launch, link, barriers);
     }
 }
 
-// One block for each processor, unless a block would have too many strips.
+// At most one block for each processor, unless a block would have too many strips. The longest
+// block sets the time, so all are made as long, which leaves whole processors to the next kernels.
 int count_blocks(const gpu &gpu, const product_job &product) {
     int blocks = MAX((gpu.overlaps ? 1 : 2) * gpu.processors / product.rows, 1);
     int least = DIVIDE_UP(product.strips, STRIP_LIMIT), units = product.strips >> product.gated;
     if (least > blocks)
         return ROUND_UP(least, 2 * blocks);
-    return MIN(blocks, units);
+    return DIVIDE_UP(units, DIVIDE_UP(units, blocks));
 }
 
-// Returns the bytes of all rings.
-int lay_out_rings(single_launch &launch, int block_strips) {
+// Returns the bytes of the ring.
+int lay_out_ring(single_launch &launch, int rounds) {
     const product_job &product = launch.job.product;
-    int shift = slice_shift(product.tiles), tile_bytes = product.format.tile_bytes;
-    int strips = DIVIDE_UP(block_strips, WARPS >> shift),
-        tiles = DIVIDE_UP(product.tiles, 1 << shift);
-    int room = MAX((SMALL_CLAIM - launch.rings_at) / (WARPS * tile_bytes), 2);
-    int longest = MIN(CHUNK_LIMIT, strips * tiles <= room ? tiles : room / 2);
-    int chunks = DIVIDE_UP(tiles, longest);
-    launch.chunk_tiles = DIVIDE_UP(tiles, chunks);
-    launch.slots = MIN(MIN(room / launch.chunk_tiles, strips * chunks), SLOT_LIMIT);
-    return WARPS * launch.slots * launch.chunk_tiles * tile_bytes;
+    int tiles = DIVIDE_UP(product.tiles, 1 << slice_shift(product.tiles));
+    int tile_bytes = WARPS * product.format.tile_bytes;
+    int room = MAX((SMALL_CLAIM - launch.ring_at) / tile_bytes, 2);
+    int longest = MIN(chunk_limit(product.format.code), rounds * tiles <= room ? tiles : room / 2);
+    launch.chunks = DIVIDE_UP(tiles, longest);
+    launch.chunk_tiles = DIVIDE_UP(tiles, launch.chunks);
+    launch.stages = MIN(MIN(room / launch.chunk_tiles, rounds * launch.chunks), STAGE_LIMIT);
+    return launch.stages * launch.chunk_tiles * tile_bytes;
 }
 
 } // namespace
 
 bool cuda_single_fits(const gpu *gpu, int tiles) {
     int sums = STRIP_LIMIT * SLICE_LIMIT * TILE_ROWS * sizeof(float),
-        rings = gpu->overlaps ? 32768 : 0;
-    return tiles * TILE_COLUMNS * 2 + sums + rings + 2048 <= gpu->shared_bytes;
+        ring = gpu->overlaps ? 32768 : 0;
+    return tiles * TILE_COLUMNS * 2 + sums + ring + 2048 <= gpu->shared_bytes;
 }
 
 void cuda_launch_single(launcher *launcher, const single_job *job) {
@@ -299,14 +243,15 @@ void cuda_launch_single(launcher *launcher, const single_job *job) {
     const product_job &product = job->product;
     int blocks = count_blocks(gpu, product), units = product.strips >> product.gated;
     int block_strips = DIVIDE_UP(units, blocks) << product.gated;
-    single_launch plan = {*job, units / blocks, units % blocks, product.tiles};
+    int rounds = DIVIDE_UP(block_strips << slice_shift(product.tiles), WARPS);
+    single_launch plan = {*job, units / blocks, units % blocks};
     plan.sums_at = product.tiles * TILE_COLUMNS * 2;
-    plan.rings_at = plan.sums_at + ROUND_UP((block_strips << slice_shift(product.tiles)) * 64, 128);
-    int shared_bytes = plan.rings_at + (gpu.overlaps ? lay_out_rings(plan, block_strips) : 0);
-    int threads = THREADS;
+    plan.ring_at = plan.sums_at + rounds * WARPS * TILE_ROWS * (int)sizeof(float);
+    int ring_bytes = lay_out_ring(plan, rounds), threads = WORKERS + HELPERS;
+    int shared_bytes = plan.ring_at + (gpu.overlaps ? ring_bytes : 0);
     if (gpu.overlaps && blocks * product.rows <= gpu.processors) {
         if (launcher->singles++ % 2)
-            threads += IDLE_THREADS;
+            threads += HELPERS;
         else
             shared_bytes = MAX(shared_bytes, LARGE_CLAIM);
     }

@@ -32,6 +32,20 @@ DEVICE uint32_t shared_address(const void *pointer) {
     return (uint32_t)__cvta_generic_to_shared(pointer);
 }
 
+// The same place, in a register. The compiler would otherwise work it out anew inside loops.
+template <class Type> DEVICE Type *settle_shared(Type *pointer) {
+    uint32_t address = shared_address(pointer);
+    asm volatile("mov.b32 %0, %0;" : "+r"(address));
+    return (Type *)__cvta_shared_to_generic(address);
+}
+
+// threadIdx.x, for a rare branch of a loop: what follows from it is not worked out before the loop.
+DEVICE unsigned thread_here() {
+    unsigned thread;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+    return thread;
+}
+
 DEVICE uint64_t device_nanoseconds() {
     uint64_t time;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
@@ -284,6 +298,36 @@ DEVICE void bulk_store(void *to, const void *from, int size) {
 
 DEVICE void bulk_store_wait() {
     asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+}
+
+// The blocks of a cluster run together, and can write to each other's shared memory.
+
+// Arrives at the cluster's barrier, and promises nothing about memory.
+DEVICE void cluster_greet() {
+    asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+}
+
+DEVICE void cluster_arrive() {
+    asm volatile("barrier.cluster.arrive.release.aligned;" ::: "memory");
+}
+
+DEVICE void cluster_wait() {
+    asm volatile("barrier.cluster.wait.acquire.aligned;" ::: "memory");
+}
+
+// What is `place` in this block, in the block of that rank.
+DEVICE uint32_t cluster_address(int rank, const void *place) {
+    uint32_t address;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;"
+        : "=r"(address)
+        : "r"(shared_address(place)), "r"(rank));
+    return address;
+}
+
+DEVICE void cluster_store(uint32_t address, float4 values) {
+    asm volatile("st.shared::cluster.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(values.x),
+                 "f"(values.y), "f"(values.z), "f"(values.w)
+                 : "memory");
 }
 
 #endif

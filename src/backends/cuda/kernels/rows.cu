@@ -134,11 +134,8 @@ template <int QUADS>
 __global__ void __launch_bounds__(CHAIN_THREADS, QUADS <= 3 ? 3 : 2)
     chain_kernel(PARAMETER chain_job job, PARAMETER chain_link link) {
     link.start();
-    if (blockIdx.x == 0)
-        chain_prefetch(job);
     warm_parameters(job);
-    link.wait();
-    chain_steps<QUADS, true>(job, blockIdx.x, true, [](int, float4) {});
+    chain_steps<QUADS, true>(job, link, blockIdx.x, true, [](int, float4) {});
 }
 
 } // namespace

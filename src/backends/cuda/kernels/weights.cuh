@@ -43,7 +43,8 @@ template <int CODE> struct tile_share {
         if constexpr (CODE != CODE_BF16) {
             int at = 4 * (lane >> format.group_shift);
             scales = *(const uint32_t *)(tile + 128 * BITS + at);
-            offsets = *(const uint32_t *)(tile + format.offsets_at + at);
+            offsets = fma_bf16(*(const uint32_t *)(tile + format.offsets_at + at),
+                               format.offset_factor, 0x80008000u);
         }
     }
 
@@ -81,28 +82,39 @@ template <int CODE> struct tile_share {
 
     // Below 256, a code read as bf16 is exactly proportional to itself, so one multiply-add with
     // one rounding turns two codes into two weights.
-    __device__ __forceinline__ void decode(const format &format, uint32_t (&a)[4][4]) const {
-        if constexpr (CODE == CODE_BF16) {
+    __device__ __forceinline__ void decode_step(const format &format, int step,
+                                                uint32_t (&a)[4]) const {
 #pragma unroll
-            for (int r = 0; r < 16; r++)
-                a[r / 4][r % 4] = words[r];
-        } else {
-            uint32_t offset = fma_bf16(offsets, format.offset_factor, 0x80008000u);
-#pragma unroll
-            for (int r = 0; r < 16; r++)
-                a[r / 4][r % 4] = fma_bf16(codes(format, r), spread_half(scales, r % 2),
-                                           spread_half(offset, r % 2));
+        for (int r = 4 * step; r < 4 * step + 4; r++) {
+            if constexpr (CODE == CODE_BF16) {
+                a[r % 4] = words[r];
+            } else {
+                a[r % 4] = fma_bf16(codes(format, r), spread_half(scales, r % 2),
+                                    spread_half(offsets, r % 2));
+            }
         }
     }
 
-    // One tile's sums alone. `x` is the lane's 16 columns of one row of the operand.
+    __device__ __forceinline__ void decode(const format &format, uint32_t (&a)[4][4]) const {
+#pragma unroll
+        for (int step = 0; step < 4; step++)
+            decode_step(format, step, a[step]);
+    }
+
+    // `x` is the lane's 16 columns of one row of the operand.
+    static __device__ __forceinline__ void multiply_step(float (&sums)[4], const uint32_t (&a)[4],
+                                                         const uint4 (&x)[2], int step) {
+        const uint4 &four = x[step / 2];
+        mma_bf16(sums, a, step % 2 ? four.z : four.x, step % 2 ? four.w : four.y, LIFT);
+    }
+
+    // One tile's sums alone.
     static __device__ __forceinline__ void multiply(float (&sums)[4], const uint32_t (&a)[4][4],
                                                     const uint4 (&x)[2]) {
         sums[0] = sums[1] = sums[2] = sums[3] = 0;
-        mma_bf16(sums, a[0], x[0].x, x[0].y, LIFT);
-        mma_bf16(sums, a[1], x[0].z, x[0].w, LIFT);
-        mma_bf16(sums, a[2], x[1].x, x[1].y, LIFT);
-        mma_bf16(sums, a[3], x[1].z, x[1].w, LIFT);
+#pragma unroll
+        for (int step = 0; step < 4; step++)
+            multiply_step(sums, a[step], x, step);
     }
 };
 

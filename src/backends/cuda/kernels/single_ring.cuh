@@ -1,0 +1,177 @@
+// How the product for one row shares its weights among warps, and how they get there.
+#ifndef QUERN_BACKENDS_CUDA_KERNELS_SINGLE_RING_CUH
+#define QUERN_BACKENDS_CUDA_KERNELS_SINGLE_RING_CUH
+
+#include "backends/cuda/kernels/chain.cuh"
+#include "backends/cuda/kernels/product.cuh"
+
+constexpr int WORKERS = CHAIN_THREADS, WARPS = WORKERS / 32, HELPERS = 128;
+constexpr int STRIP_LIMIT = 32, STAGE_LIMIT = 8;
+
+struct single_launch {
+    single_job job;
+    int units_each, units_over; // a block's strips or gated pairs; the first few have one more
+    int chunks, chunk_tiles;    // in a slice
+    int stages;                 // each holds a chunk for every warp
+    int sums_at, ring_at;       // in shared memory, after the input
+};
+
+DEVICE int block_units(const single_launch &launch) {
+    return launch.units_each + ((int)blockIdx.x < launch.units_over);
+}
+
+DEVICE int block_first_strip(const single_launch &launch) {
+    int block = blockIdx.x;
+    return (block * launch.units_each + min(block, launch.units_over)) << launch.job.product.gated;
+}
+
+// A team of warps, one for each slice, takes one of the block's strips in every round.
+struct warp_work {
+    int rounds, teams, strip, end_strip, first_tile, tiles;
+
+    __device__ __forceinline__ warp_work(const single_launch &launch, int warp) {
+        const product_job &product = launch.job.product;
+        int shift = slice_shift(product.tiles), slice = warp & ((1 << shift) - 1);
+        int strips = block_units(launch) << product.gated;
+        teams = WARPS >> shift;
+        rounds = DIVIDE_UP(strips << shift, WARPS);
+        strip = block_first_strip(launch) + (warp >> shift);
+        end_strip = block_first_strip(launch) + strips;
+        first_tile = slice_start(product.tiles, slice);
+        tiles = slice_start(product.tiles, slice + 1) - first_tile;
+    }
+
+    // How many tiles of this round's slice are in the chunk that starts at `first`.
+    __device__ __forceinline__ int count(const single_launch &launch, int first) const {
+        return strip < end_strip ? min(launch.chunk_tiles, tiles - first) : 0;
+    }
+
+    __device__ __forceinline__ const uint8_t *source(const product_job &product,
+                                                     const uint8_t *slot, int first) const {
+        return strip_address(product, slot, strip) +
+               (first_tile + first) * product.format.tile_bytes;
+    }
+};
+
+DEVICE const uint8_t *find_slot(const single_job &job) {
+    if (!job.route)
+        return nullptr;
+    if (!job.route_settled)
+        wait_for_last_kernel();
+    return job.product.slots[(int)__ldcg(job.route + blockIdx.y)];
+}
+
+struct block_barriers {
+    uint64_t full[STAGE_LIMIT], free[STAGE_LIMIT], summed;
+};
+
+#if HAS_OVERLAP
+// One warp's place in the ring.
+struct weight_ring {
+    uint8_t *chunks;
+    block_barriers *barriers;
+    int stage_bytes, stage, parity;
+
+    __device__ __forceinline__ weight_ring(const single_launch &launch, int warp,
+                                           block_barriers &all)
+        : barriers(settle_shared(&all)), stage(), parity() {
+        int chunk_bytes = launch.chunk_tiles * launch.job.product.format.tile_bytes;
+        chunks = settle_shared(shared_memory() + launch.ring_at + warp * chunk_bytes);
+        stage_bytes = WARPS * chunk_bytes;
+    }
+
+    __device__ __forceinline__ const uint8_t *take(const product_job &, const warp_work &, int) {
+        barrier_wait(barriers->full + stage, parity);
+        return chunks + stage * stage_bytes;
+    }
+
+    __device__ __forceinline__ void advance(const single_launch &launch) {
+        if (++stage == launch.stages)
+            stage = 0, parity ^= 1;
+    }
+
+    __device__ __forceinline__ void give_back(const single_launch &launch) {
+        barrier_arrive(barriers->free + stage);
+        advance(launch);
+    }
+};
+
+DEVICE void open_barriers(block_barriers &barriers) {
+    if (threadIdx.x < STAGE_LIMIT) {
+        barrier_init(barriers.full + threadIdx.x, WARPS);
+        barrier_init(barriers.free + threadIdx.x, WORKERS);
+    }
+    if (threadIdx.x == 0)
+        barrier_init(&barriers.summed, WORKERS);
+    fence_shared_for_async();
+    __syncthreads();
+}
+
+DEVICE void announce_sums(block_barriers &barriers) {
+    barrier_arrive(&barriers.summed);
+}
+
+DEVICE void await_sums(block_barriers &barriers) {
+    barrier_wait(&barriers.summed, 0);
+}
+
+// A lane for each warp that multiplies. The ring is first filled one stage at a time: a burst would
+// queue ahead of the loads of the kernel that is running.
+DEVICE void feed_ring(const single_launch &launch, int lane, block_barriers &barriers) {
+    const product_job &product = launch.job.product;
+    const uint8_t *slot = find_slot(launch.job);
+    warp_work work(launch, lane);
+    weight_ring ring(launch, lane, barriers);
+    int requested = 0;
+#pragma unroll 1
+    for (int round = 0; round < work.rounds; round++, work.strip += work.teams) {
+#pragma unroll 1
+        for (int chunk = 0; chunk < launch.chunks; chunk++, requested++, ring.advance(launch)) {
+            int first = chunk * launch.chunk_tiles;
+            int bytes = work.count(launch, first) * product.format.tile_bytes;
+            const uint8_t *from = work.source(product, slot, first);
+            uint64_t *full = barriers.full + ring.stage;
+            if (requested >= launch.stages)
+                barrier_wait(barriers.free + ring.stage, ring.parity ^ 1);
+            else if (requested)
+                barrier_wait(full - 1, 0);
+            barrier_expect(full, bytes);
+            if (bytes)
+                bulk_stream(ring.chunks + ring.stage * ring.stage_bytes, from, bytes, full);
+        }
+    }
+}
+#else
+// Without a copy engine, warps read the weights where they are.
+struct weight_ring {
+    const uint8_t *slot;
+
+    __device__ __forceinline__ weight_ring(const single_launch &launch, int, block_barriers &)
+        : slot(find_slot(launch.job)) {
+    }
+
+    __device__ __forceinline__ const uint8_t *take(const product_job &product,
+                                                   const warp_work &work, int first) {
+        return work.source(product, slot, first);
+    }
+
+    __device__ __forceinline__ void give_back(const single_launch &) {
+    }
+};
+
+DEVICE void open_barriers(block_barriers &) {
+}
+
+DEVICE void announce_sums(block_barriers &) {
+    sync_threads<WORKERS + HELPERS>(2);
+}
+
+DEVICE void await_sums(block_barriers &) {
+    sync_threads<WORKERS + HELPERS>(2);
+}
+
+DEVICE void feed_ring(const single_launch &, int, block_barriers &) {
+}
+#endif
+
+#endif
