@@ -3,6 +3,7 @@
 #define QUERN_RUNTIME_DRAFT_COSTS_H
 
 #include <stdbool.h>
+#include <stdint.h>
 
 enum { DRAFT_LIMIT = 15 };
 
@@ -12,6 +13,8 @@ struct draft_costs {
     double plain_seconds; // of a step without drafts
     double row_cost;      // of one more row in a step, as a share of that
     double drafter_cost;  // of one step of the drafter, likewise
+    double entry_cost;    // of having any draft: a GPU then leaves its kernels for one row
+    uint64_t drafts;      // steps that had one
 };
 
 // Takes the time of a step that held only decoding sequences.

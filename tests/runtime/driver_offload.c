@@ -69,7 +69,7 @@ static int check_answers(quern_engine *engine, quern_engine *resident) {
     struct answer expected[STREAMS], answer;
     int drafted = 0;
     // As if plain steps took for ever, so that drafting always seems to pay.
-    engine->scheduler->speculation.costs = (struct draft_costs){STREAMS, 1e9, 0, 0};
+    engine->scheduler->speculation.costs = (struct draft_costs){.sequences = STREAMS, 1e9};
     for (int i = 0; i < STREAMS; i++) {
         asking_random_tokens((uint64_t)i, prompts[i], PROMPT);
         expected[i] = asking_ask(resident, asking_request(resident, prompts[i], PROMPT >> i, 20));
@@ -409,7 +409,7 @@ static void an_assistant_guesses_as_it_does_without_a_split(void **state) {
         struct error error;
         int32_t prompt[PROMPT];
         asking_random_tokens(1, prompt, PROMPT);
-        engines[i]->scheduler->speculation.costs = (struct draft_costs){1, 1e9, 0, 0};
+        engines[i]->scheduler->speculation.costs = (struct draft_costs){.sequences = 1, 1e9};
         quern_request request = asking_request(engines[i], prompt, PROMPT, 3);
         assert_true(asking_ask(engines[i], request).done.drafted_tokens > 0);
         struct engine_drafter *draft = &engines[i]->draft;

@@ -122,7 +122,7 @@ static double check_answers(const char *fixture, const char *drafter, float temp
             requests[i].no_draft = 0;
         }
         // As if plain steps took for ever, so that drafting always seems to pay.
-        engine->scheduler->speculation.costs = (struct draft_costs){streams, 1e9, 0, 0};
+        engine->scheduler->speculation.costs = (struct draft_costs){.sequences = streams, 1e9};
         for (int i = 0; i < streams; i++)
             asking_start(sessions[i] = asking_session(engine), &requests[i]);
         for (int i = 0; i < streams; i++) {
@@ -190,6 +190,29 @@ static void the_length_of_a_draft_follows_its_cost(void **state) {
     assert_true(draft_costs_choose(&costs, 1, even, DRAFT_LIMIT, false).length > 0);
 }
 
+// As on a GPU, where two rows cost far more than one, and sixteen little more than two.
+static void a_dear_short_draft_does_not_rule_out_long_ones(void **state) {
+    (void)state;
+    float likely[DRAFT_LIMIT], even[DRAFT_LIMIT];
+    for (int i = 0; i < DRAFT_LIMIT; i++)
+        likely[i] = 0.9f, even[i] = 0.5f;
+    struct draft_costs costs = {0};
+    draft_costs_note_step(&costs, 1, 0, 1);
+    assert_int_equal(draft_costs_choose(&costs, 1, even, DRAFT_LIMIT, false).length, 2);
+    draft_costs_note_step(&costs, 1, 2, 3.5);
+    assert_int_equal(draft_costs_choose(&costs, 1, even, DRAFT_LIMIT, false).length, 0);
+    assert_true(draft_costs_choose(&costs, 1, likely, DRAFT_LIMIT, false).length > 4);
+    uint64_t seed = 1;
+    for (int i = 0; i < 100; i++) {
+        int drafted = 1 + (int)(random_next(&seed) % DRAFT_LIMIT);
+        draft_costs_note_step(&costs, 1, drafted, 1.6 + 0.03 * drafted);
+    }
+    assert_float_equal(costs.entry_cost, 0.6, 0.02);
+    assert_float_equal(costs.row_cost, 0.03, 0.005);
+    draft_costs_note_step(&costs, 1, 2, 50);
+    assert_true(costs.entry_cost < 1);
+}
+
 // QUERN_TEST_DEVICE=cuda or vulkan runs these on a GPU.
 int main(void) {
     const char *named = getenv("QUERN_TEST_DEVICE");
@@ -200,6 +223,7 @@ int main(void) {
         cmocka_unit_test(drafters_never_change_the_answer),
         cmocka_unit_test(a_drafter_that_does_not_fit_its_model_is_refused),
         cmocka_unit_test(the_length_of_a_draft_follows_its_cost),
+        cmocka_unit_test(a_dear_short_draft_does_not_rule_out_long_ones),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

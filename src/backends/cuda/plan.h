@@ -38,8 +38,8 @@ struct value_place {
 
 struct step_graph {
     struct step_shape shape;
-    cudaGraphExec_t graph; // NULL until the shape comes a second time
-    int launches;
+    cudaGraphExec_t graph; // NULL until the shape has come a few times
+    int launches, uses;
     uint64_t last_use;
 };
 

@@ -6,6 +6,9 @@
 
 // Shapes round up to this and its doubles, so that one graph serves many steps.
 enum { LEAST_BUCKET = 256 };
+// Making a graph takes what it saves in about three steps. Plain decoding repeats its shapes for
+// certain, but a draft or the end of a prompt may not.
+enum { LONE_USES_WITHOUT_GRAPH = 1, USES_WITHOUT_GRAPH = 3 };
 
 static int bucket(int count, int limit) {
     int size = LEAST_BUCKET;
@@ -105,20 +108,21 @@ static cudaError_t capture(const struct plan *plan, struct step_graph *entry) {
     return result;
 }
 
-// Returns NULL for a shape that is new, and remembers it in place of the one longest unused.
+// Returns NULL for a shape that is not yet worth a graph. A new one replaces the longest unused.
 static struct step_graph *find_graph(struct plan *plan, const struct step_shape *shape) {
     struct step_graph *oldest = plan->graphs;
     for (struct step_graph *entry = plan->graphs; entry < plan->graphs + GRAPH_LIMIT; entry++) {
         if (memcmp(&entry->shape, shape, sizeof *shape) == 0) {
             entry->last_use = ++plan->steps;
-            return entry;
+            int needed = shape->lone ? LONE_USES_WITHOUT_GRAPH : USES_WITHOUT_GRAPH;
+            return entry->graph || entry->uses++ >= needed ? entry : NULL;
         }
         if (entry->last_use < oldest->last_use)
             oldest = entry;
     }
     if (oldest->graph)
         cudaGraphExecDestroy(oldest->graph);
-    *oldest = (struct step_graph){.shape = *shape, .last_use = ++plan->steps};
+    *oldest = (struct step_graph){.shape = *shape, .uses = 1, .last_use = ++plan->steps};
     return NULL;
 }
 
