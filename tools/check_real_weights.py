@@ -8,9 +8,7 @@ expected logits are kept in the work folder. The exit status is 1 if any figure 
 import argparse
 import json
 import os
-import re
 import shutil
-import struct
 import subprocess
 import sys
 from collections.abc import Callable
@@ -23,7 +21,16 @@ import numpy as np
 import real_models
 import transformers
 from model_references import LlamaCpp
-from real_models import EXACT_BOUND, GEMMA_BOS, KL_BOUND, QUANTISED_BOUND, mean_kl, row_errors
+from real_models import (
+    EXACT_BOUND,
+    GEMMA_BOS,
+    KL_BOUND,
+    LLAMA_CPP_FLOOR,
+    QUANTISED_BOUND,
+    llama_cpp_kl,
+    mean_kl,
+    row_errors,
+)
 
 from synthetic import standin
 from synthetic.catalog import SHAPES
@@ -34,7 +41,6 @@ from synthetic.tiny import Q4_0
 ROOT = Path(__file__).resolve().parent.parent
 PHASES = {"prefill": 256, "decode": 1}  # rows in a step
 STANDINS = ["qwen2.5-0.5b", "e2b", "e4b", "12b", "26b-a4b", "31b"]
-LLAMA_CPP_FLOOR = -16  # llama-perplexity leaves less likely tokens out of its KL
 
 
 @dataclass
@@ -145,25 +151,6 @@ def check_smollm2_formats(checker: Checker) -> None:
         checker.at_most(what, kl, 1.1 * inherent)
 
 
-def llama_cpp_kl(
-    checker: Checker, model: Path, tokens: list[int], expected: Floats, *options: str
-) -> float:
-    """llama-perplexity's mean KL from `expected`, the rows of the second half but the last."""
-    base = checker.path("work") / "expected.kld"
-    with base.open("wb") as file:
-        file.write(b"_logits_" + struct.pack("<3i", len(tokens), expected.shape[1], 1))
-        file.write(np.array(tokens, "<i4").tobytes())
-        least = LLAMA_CPP_FLOOR - 1
-        for row in expected:
-            codes = np.rint((1 - np.maximum(real_models.log_softmax(row), least) / least) * 65535)
-            file.write(struct.pack("<2f", -least / 65535, least) + codes.astype("<u2").tobytes())
-    command = [checker.path("llama_bin") / "llama-perplexity", "-m", model, "-c", len(tokens)]
-    command += ["--kl-divergence-base", base, "--kl-divergence", "-b", len(tokens), *options]
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
-    base.unlink()
-    return float(re.findall(r"Mean +KLD: +(\S+)", result.stdout + result.stderr)[0])
-
-
 def check_gemma3_kl(checker: Checker) -> None:
     model = checker.path("test_data") / real_models.GEMMA3_GGUF
     tokens = [GEMMA_BOS, *checker.tokens(model)][:1024]
@@ -171,7 +158,7 @@ def check_gemma3_kl(checker: Checker) -> None:
     expected = checker.expected(model, tokens)[rows]
 
     def measure(out: Path) -> None:
-        out.write_text(str(llama_cpp_kl(checker, model, tokens, expected)))
+        out.write_text(str(llama_cpp_kl(checker.path("llama_bin"), model, tokens, expected)))
 
     peer = float(checker.kept("gemma3-llama-cpp-kl.txt", measure).read_text())
     for phase, chunk in PHASES.items():
@@ -189,7 +176,7 @@ def check_kv_bits(checker: Checker) -> None:
         expected = checker.expected(model, tokens)[rows]
         for bits, peer_type in ((16, "f16"), (8, "q8_0"), (4, "q4_0")):
             cache = ["-fa", "on", "-ctk", peer_type, "-ctv", peer_type]
-            peer = llama_cpp_kl(checker, model, tokens, expected, *cache)
+            peer = llama_cpp_kl(checker.path("llama_bin"), model, tokens, expected, *cache)
             logits = checker.logits(model, tokens, kv_bits=bits)[rows]
             kl = mean_kl(logits, expected, LLAMA_CPP_FLOOR)
             what = f"{name}, {bits} bits: KL from float32, against llama.cpp's {peer:.3g}"

@@ -1,5 +1,9 @@
 """The trained models and the text that accuracy is measured on, and its measures."""
 
+import re
+import struct
+import subprocess
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +32,7 @@ GREEDY = FIXTURES / "smollm2_greedy.json"
 # Relative errors: of any row against transformers, then of the median row against `reference`.
 EXACT_BOUND, FLOAT_BOUND, QUANTISED_BOUND = 1e-4, 0.02, 0.04
 KL_BOUND = 0.005
+LLAMA_CPP_FLOOR = -16  # llama-perplexity leaves less likely tokens out of its KL
 
 
 def smollm2_folder() -> Path:
@@ -70,3 +75,21 @@ def mean_kl(logits: Floats, expected: Floats, floor: float = -np.inf) -> float:
         ours, theirs = log_softmax(row), log_softmax(expected_row)
         total += (np.exp(theirs) * (theirs - ours)).sum(dtype=np.float64, where=theirs > floor)
     return total / len(logits)
+
+
+def llama_cpp_kl(
+    programs: Path, model: Path, tokens: list[int], expected: Floats, *options: str
+) -> float:
+    """llama-perplexity's mean KL from `expected`, the rows of the second half but the last."""
+    with tempfile.NamedTemporaryFile() as base:
+        base.write(b"_logits_" + struct.pack("<3i", len(tokens), expected.shape[1], 1))
+        base.write(np.array(tokens, "<i4").tobytes())
+        least = LLAMA_CPP_FLOOR - 1
+        for row in expected:
+            codes = np.rint((1 - np.maximum(log_softmax(row), least) / least) * 65535)
+            base.write(struct.pack("<2f", -least / 65535, least) + codes.astype("<u2").tobytes())
+        base.flush()
+        command = [programs / "llama-perplexity", "-m", model, "-c", len(tokens), "-b", len(tokens)]
+        command += ["--kl-divergence-base", base.name, "--kl-divergence", *options]
+        result = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
+    return float(re.findall(r"Mean +KLD: +(\S+)", result.stdout + result.stderr)[0])

@@ -16,7 +16,8 @@ static enum status round_rows(const struct job *job, int first, int count, uint8
     const struct visited *visited = job->visited;
     const struct tensor *tensor = &visited->matrix->source;
     struct slab source, result = {visited->placed.encoding, count, tensor->columns, {0}};
-    TRY(tensor_read(tensor, first, count, storage + slab_place(&result, storage), &source, error));
+    TRY(export_read_rows(visited->item, tensor, first, count,
+                         storage + slab_place(&result, storage), &source, error));
     TRY(feedback_round(visited->hessian, &job->sweep->calibration->algebra, &source, &result,
                        error));
     return export_write_rows(&visited->placed, first, &result, error);
@@ -45,8 +46,11 @@ static enum status round_matrix(void *context, const struct visited *visited, st
         return STATUS_OK;
     TRY(pool_try(sweep->calibration->pool, DIVIDE_UP(matrix->source.rows, FEEDBACK_ROWS),
                  round_task, &(struct job){sweep, visited}, error));
-    matrix->source = visited->placed;
-    matrix->encoding = visited->placed.encoding;
+    // With its columns in another order it no longer fits the program, which keeps the original.
+    if (!visited->item->order.column_runs) {
+        matrix->source = visited->placed;
+        matrix->encoding = visited->placed.encoding;
+    }
     return export_note_rounded(sweep->calibration->plan, visited->item, &visited->placed, error);
 }
 

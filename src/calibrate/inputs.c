@@ -45,15 +45,18 @@ static enum status visit_linear(struct inputs *inputs, const struct op *op, stru
     find(inputs, &matrices[op->linear.matrix], EXPERT_GATE, &gate);
     if (op->linear.up != NONE)
         find(inputs, &matrices[op->linear.up], EXPERT_UP, &up);
-    if ((gate.item || up.item) && inputs->gathered != op->in + 1) {
+    bool reorders = gate.item && gate.item->order.column_runs;
+    if (reorders || ((gate.item || up.item) && inputs->gathered != op->in + 1)) {
         TRY(reset(inputs, gate.matrix, error));
         inputs->hessian.embeds = is_table(&sweep->program, op->linear.matrix);
         for (int window = 0, size = sweep->text.size; window < sweep->text.count; window++) {
             TRY(sweep_report(sweep, error));
             TRY(sweep_read(sweep, op->in, (size_t)window * size, size, sweep->rows, error));
+            if (reorders)
+                export_order_columns(gate.item, sweep->rows, size, sizeof(float));
             hessian_add(&inputs->hessian, &sweep->calibration->algebra, sweep->rows, size);
         }
-        inputs->gathered = op->in + 1;
+        inputs->gathered = reorders ? 0 : op->in + 1;
     }
     TRY(visit(inputs, &gate, error));
     return visit(inputs, &up, error);
@@ -163,8 +166,11 @@ static enum status visit_expert(const struct mixture *mixture, int expert, struc
                                 struct error *error) {
     struct inputs *inputs = mixture->inputs;
     struct visited visited[EXPERT_PART_COUNT];
+    bool any = false;
     for (int part = 0; part < EXPERT_PART_COUNT; part++)
-        find(inputs, &parts[part], part, &visited[part]);
+        any |= find(inputs, &parts[part], part, &visited[part]);
+    if (!any)
+        return STATUS_OK;
     TRY(reset(inputs, &parts[EXPERT_GATE], error));
     TRY(gather_chosen(mixture, expert, NULL, error));
     TRY(visit(inputs, &visited[EXPERT_GATE], error));

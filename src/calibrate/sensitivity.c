@@ -91,8 +91,8 @@ static enum status try_choices(void *context, const struct visited *visited, str
     enum status status = storage ? STATUS_OK : FAIL_MEMORY(error);
     for (int i = 0; status == STATUS_OK && i < rows; i++) {
         int span = tensor->rows / rows, row = i * span + (int)(mix64((uint64_t)i) % (uint64_t)span);
-        status = tensor_read(tensor, row, 1, storage + tensor_bytes(tensor, i), &(struct slab){0},
-                             error);
+        status = export_read_rows(visited->item, tensor, row, 1, storage + tensor_bytes(tensor, i),
+                                  &(struct slab){0}, error);
     }
     if (status == STATUS_OK)
         status = pool_try(calibration->pool, probe->choice_count + 1, try_choice, &trial, error);

@@ -2,6 +2,8 @@
 #include "base/numbers.h"
 #include "engine/tokenizer_files.h"
 
+#include <string.h>
+
 #define KEY(name) "tokenizer.ggml." name
 
 static void put_lists(const struct tokenizer_lists *lists, struct gguf_keys *keys) {
@@ -17,13 +19,13 @@ static void put_lists(const struct tokenizer_lists *lists, struct gguf_keys *key
     gguf_put_array(keys, KEY("token_type"), GGUF_I32, count);
     for (size_t i = 0; i < count; i++)
         buffer_append(&keys->bytes, &(int32_t){lists->token(lists->context, i).type}, 4);
-    if (!lists->merge_count) {
+    if (strcmp(lists->model, "gpt2") != 0) {
         gguf_put_array(keys, KEY("scores"), GGUF_F32, count);
         for (size_t i = 0; i < count; i++)
             buffer_append(&keys->bytes, &(float){lists->token(lists->context, i).score}, 4);
-        return;
     }
-    gguf_put_array(keys, KEY("merges"), GGUF_STRING, lists->merge_count);
+    if (lists->merge_count)
+        gguf_put_array(keys, KEY("merges"), GGUF_STRING, lists->merge_count);
     for (size_t i = 0; i < lists->merge_count; i++) {
         const char *pair = lists->merge(lists->context, i, &length);
         gguf_append_string(&keys->bytes, pair, length);

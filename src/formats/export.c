@@ -8,6 +8,7 @@
 #include "tensor/quantize.h"
 #include "tensor/rounder.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -74,14 +75,29 @@ static void move_channels(const struct slab *source, size_t channels, uint8_t *t
     }
 }
 
-// Each row is one float.
-static void add_one(const struct slab *source, uint8_t *to) {
-    enum float_type type = encoding_layout(source->encoding).float_type;
-    size_t size = encoding_row_bytes(source->encoding, PLANE_DATA, 1);
-    for (size_t i = 0; i < (size_t)source->rows; i++) {
+// In place.
+static void map_floats(enum export_action action, const struct slab *slab) {
+    enum float_type type = encoding_layout(slab->encoding).float_type;
+    uint8_t *element = (uint8_t *)slab->planes[PLANE_DATA];
+    for (int i = 0; i < slab->rows * slab->columns; i++, element += float_size(type)) {
         float value;
-        floats_widen(type, source->planes[PLANE_DATA] + i * size, 1, &value);
-        floats_narrow(type, &(float){value + 1}, 1, to + i * size);
+        floats_widen(type, element, 1, &value);
+        value = action == EXPORT_ADD_ONE ? value + 1 : -expf(value);
+        floats_narrow(type, &value, 1, element);
+    }
+}
+
+// MLX has each block's codes in order and the scales apart. GGUF starts a block with its scale, and
+// pairs code i with code i + 16.
+static void repack_mxfp4(const struct slab *source, uint8_t *to) {
+    enum { CODES = 32, BYTES = CODES / 2 };
+    for (size_t block = 0; block < (size_t)source->rows * source->columns / CODES; block++) {
+        const uint8_t *from = source->planes[PLANE_DATA] + block * BYTES;
+        *to++ = source->planes[PLANE_SCALES][block];
+        for (int i = 0; i < BYTES; i++) {
+            int shift = i % 2 * 4;
+            *to++ = (uint8_t)((from[i / 2] >> shift & 15) | from[(BYTES + i) / 2] >> shift << 4);
+        }
     }
 }
 
@@ -124,19 +140,21 @@ static enum status convert_rows(const struct exporter *exporter, struct piece *p
     const struct export_item *item = piece->item;
     uint8_t *storage = scratch + piece->bytes;
     struct slab source, result = {item->target, piece->rows, placed->columns, {0}};
-    TRY(tensor_read(&item->parts[piece->part], (int)piece->start, piece->rows, scratch, &source,
-                    &piece->error));
+    TRY(export_read_rows(item, &item->parts[piece->part], (int)piece->start, piece->rows, scratch,
+                         &source, &piece->error));
     slab_place(&result, storage);
     if (item->action == EXPORT_MOVE_CHANNELS)
         move_channels(&source, item->source.shape[item->source.rank - 1], storage);
+    else if (item->action == EXPORT_REPACK)
+        repack_mxfp4(&source, storage);
     else if (encoding_equal(item->target, source.encoding))
         result = source;
     else if (!exporter->plan->options->is_gguf || encoding_is_float(item->target))
         quantize_slab(&source, item->target, QUANTIZE_SEARCH, storage, &result);
     else if (!rounder_round_slab(&source, &result))
         return FAIL_MEMORY(&piece->error);
-    if (item->action == EXPORT_ADD_ONE)
-        add_one(&result, (uint8_t *)result.planes[PLANE_DATA]);
+    if (item->action == EXPORT_ADD_ONE || item->action == EXPORT_NEGATIVE_EXP)
+        map_floats(item->action, &result);
     return export_write_rows(placed, (int)piece->start, &result, &piece->error);
 }
 

@@ -25,9 +25,20 @@ enum export_action {
     EXPORT_COPY,
     EXPORT_MOVE_CHANNELS,
     EXPORT_ADD_ONE,
+    EXPORT_NEGATIVE_EXP,
     EXPORT_VECTORS, // these keep their numbers
     EXPORT_MATRIX,  // or a stack of them
     EXPORT_GIVEN,   // floats that no file holds
+    EXPORT_REPACK,  // a stack in MXFP4, which keeps its codes and scales
+};
+
+// How the new file reorders a tensor. A zeroed struct keeps the order.
+struct export_order {
+    int interleaved_head; // as in `struct tensor`
+    const int32_t *rows;  // NULL, or where each row goes; for a vector, each element
+    // NULL, or for each run of `column_run` columns in the new file, which of the source's it is.
+    const int32_t *column_runs;
+    int column_run;
 };
 
 // One tensor of the new file, with its scales and biases.
@@ -39,8 +50,9 @@ struct export_item {
     const struct tensor *parts;
     int part_count;
     const float *given;
-    int interleaved_head; // as in `struct tensor`, for the new file
+    struct export_order order;
     struct encoding target;
+    bool continues;                // it is more rows of the tensor before it
     bool keeps_width;              // whatever size the file is to have
     uint64_t offsets[PLANE_COUNT]; // from the end of the head
     uint8_t *rounded;              // NULL, or for each row whether export_note_rounded has seen it
@@ -79,12 +91,12 @@ enum status export_add_plus_one(struct export_plan *plan, const struct entry *en
 // width that it keeps.
 enum status export_add(struct export_plan *plan, const struct entry *entry, const char *name,
                        int bits, struct error *error);
-// Adds vectors of one length and type as the tensor [count, columns], which keeps that type.
-enum status export_add_vectors(struct export_plan *plan, const struct tensor *vectors, int count,
-                               const char *name, struct error *error);
 
 // ---- To either format
 
+// Adds vectors of one length and type as the tensor [count, columns]. MLX keeps that type.
+enum status export_add_vectors(struct export_plan *plan, const struct tensor *vectors, int count,
+                               const char *name, struct error *error);
 // Adds matrices of one shape and type as the quantised tensor [count, rows, columns].
 enum status export_add_stack(struct export_plan *plan, const struct tensor *matrices, int count,
                              const char *name, struct error *error);
@@ -92,14 +104,21 @@ enum status export_add_stack(struct export_plan *plan, const struct tensor *matr
 // ---- To a GGUF file
 
 struct export_form {
-    int bits;             // 0 for the options'; 32 keeps a matrix in float32, as vectors always are
-    int interleaved_head; // for a vector too
-    bool plus_one;        // for a vector
+    // 0 for the options'. 32 is float32, which vectors and the taps of convolutions always are.
+    int bits;
+    bool keeps_width; // as in `struct export_item`
+    struct export_order order;
+    // For a vector: what becomes of each element, and 0 or the number of rows to fold it into.
+    bool plus_one, negative_exp;
+    int rows;
 };
 
-// Adds a matrix or a vector of floats.
+// Adds a vector, a matrix or a depthwise convolution of floats.
 enum status export_add_to_gguf(struct export_plan *plan, const struct entry *entry,
                                const char *name, struct export_form form, struct error *error);
+// Adds the rows of matrices of floats, which have one width, as one quantised matrix.
+enum status export_add_joined(struct export_plan *plan, const struct tensor *matrices, int count,
+                              const char *name, struct export_form form, struct error *error);
 enum status export_add_floats(struct export_plan *plan, const float *values, int count,
                               const char *name, struct error *error);
 
@@ -128,6 +147,12 @@ struct export_item *export_find(const struct export_plan *plan, const struct ten
 // The same for one part of an item.
 struct tensor export_place(const struct export_plan *plan, const struct export_item *item, int part,
                            const struct file *file);
+
+// Puts the columns of `count` rows, which have elements of `size` bytes, in an item's new order.
+void export_order_columns(const struct export_item *item, void *rows, int count, size_t size);
+// As tensor_read, for a matrix of an item, but with the columns in their new order.
+enum status export_read_rows(const struct export_item *item, const struct tensor *matrix, int first,
+                             int count, void *storage, struct slab *slab, struct error *error);
 
 // ---- Writing
 

@@ -117,10 +117,10 @@ static enum status lay_out_safetensors(struct export_plan *plan, json_object *he
 // llama.cpp's number for the type that holds the most weights. It is only shown to users.
 static int gguf_file_type(const struct export_plan *plan) {
     static const int numbers[ENCODING_KIND_COUNT] = {
-        [ENCODING_F16] = 1,   [ENCODING_Q4_0] = 2,   [ENCODING_Q4_1] = 3,  [ENCODING_Q8_0] = 7,
-        [ENCODING_Q5_0] = 8,  [ENCODING_Q5_1] = 9,   [ENCODING_Q2_K] = 10, [ENCODING_Q3_K] = 12,
-        [ENCODING_Q4_K] = 15, [ENCODING_Q5_K] = 17,  [ENCODING_Q6_K] = 18, [ENCODING_IQ4_NL] = 25,
-        [ENCODING_BF16] = 32, [ENCODING_IQ4_XS] = 30};
+        [ENCODING_F16] = 1,   [ENCODING_Q4_0] = 2,    [ENCODING_Q4_1] = 3,  [ENCODING_Q8_0] = 7,
+        [ENCODING_Q5_0] = 8,  [ENCODING_Q5_1] = 9,    [ENCODING_Q2_K] = 10, [ENCODING_Q3_K] = 12,
+        [ENCODING_Q4_K] = 15, [ENCODING_Q5_K] = 17,   [ENCODING_Q6_K] = 18, [ENCODING_IQ4_NL] = 25,
+        [ENCODING_BF16] = 32, [ENCODING_IQ4_XS] = 30, [ENCODING_MXFP4] = 38};
     uint64_t shares[ENCODING_KIND_COUNT] = {0};
     enum encoding_kind most = ENCODING_F32;
     for (const struct export_item *item = plan->items; item < plan->items + plan->count; item++)
@@ -129,29 +129,40 @@ static int gguf_file_type(const struct export_plan *plan) {
     return numbers[most];
 }
 
+static void describe_in_gguf(struct buffer *head, const struct export_item *item, uint64_t offset) {
+    gguf_append_string(head, item->name, strlen(item->name));
+    buffer_append(head, &(uint32_t){(uint32_t)item->source.rank}, sizeof(uint32_t));
+    for (int i = item->source.rank; i-- > 0;) // innermost first
+        buffer_append(head, &item->source.shape[i], sizeof(uint64_t));
+    buffer_append(head, &(uint32_t){catalog_gguf_type(item->target.kind)}, sizeof(uint32_t));
+    buffer_append(head, &offset, sizeof offset);
+}
+
 static enum status lay_out_gguf(struct export_plan *plan, struct error *error) {
     struct buffer *head = &plan->head;
     struct gguf_keys own = {0};
     TRY(buffer_check(&plan->keys.bytes, error));
     gguf_put_integer(&own, "general.file_type", gguf_file_type(plan));
     gguf_put_integer(&own, "general.quantization_version", 2);
+    size_t tensors = 0;
+    for (size_t i = 0; i < plan->count; i++)
+        tensors += !plan->items[i].continues;
     buffer_append(head, "GGUF", 4);
     buffer_append(head, &(uint32_t){GGUF_VERSION}, sizeof(uint32_t));
-    buffer_append(head, (uint64_t[]){plan->count, plan->keys.count + own.count}, 16);
+    buffer_append(head, (uint64_t[]){tensors, plan->keys.count + own.count}, 16);
     buffer_append(head, plan->keys.bytes.data, plan->keys.bytes.length);
     buffer_append(head, own.bytes.data, own.bytes.length);
     head->failed |= own.bytes.failed;
     buffer_free(&own.bytes);
     for (struct export_item *item = plan->items; item < plan->items + plan->count; item++) {
-        gguf_append_string(head, item->name, strlen(item->name));
-        buffer_append(head, &(uint32_t){(uint32_t)item->source.rank}, sizeof(uint32_t));
-        for (int i = item->source.rank; i-- > 0;) // innermost first
-            buffer_append(head, &item->source.shape[i], sizeof(uint64_t));
-        buffer_append(head, &(uint32_t){catalog_gguf_type(item->target.kind)}, sizeof(uint32_t));
-        buffer_append(head, &plan->data_bytes, sizeof plan->data_bytes);
+        if (!item->continues) {
+            plan->data_bytes = ROUND_UP(plan->data_bytes, GGUF_ALIGNMENT);
+            describe_in_gguf(head, item, plan->data_bytes);
+        }
         item->offsets[PLANE_DATA] = plan->data_bytes;
-        plan->data_bytes += export_item_bytes(plan, item, item->target);
+        plan->data_bytes += plane_bytes(item, item->target, PLANE_DATA);
     }
+    plan->data_bytes = ROUND_UP(plan->data_bytes, GGUF_ALIGNMENT);
     buffer_extend(head, ROUND_UP(head->length, GGUF_ALIGNMENT) - head->length);
     return STATUS_OK;
 }
@@ -174,7 +185,8 @@ struct tensor export_place(const struct export_plan *plan, const struct export_i
                             .encoding = item->target,
                             .rows = item->parts->rows,
                             .columns = item->parts->columns,
-                            .interleaved_head = item->interleaved_head};
+                            .interleaved_head = item->order.interleaved_head,
+                            .row_order = item->order.rows};
     for (int plane = 0; plane < PLANE_COUNT; plane++) {
         uint64_t bytes = plane_bytes(item, item->target, plane) / (uint64_t)item->part_count;
         if (bytes)
@@ -213,7 +225,8 @@ struct export_item *export_find(const struct export_plan *plan, const struct ten
             if (part->planes[PLANE_DATA].file != data->file)
                 continue;
             bool same = is_same_matrix(matrix, part);
-            if (!same && (item->interleaved_head || !lies_within(matrix, part)))
+            bool moves_rows = item->order.interleaved_head || item->order.rows;
+            if (!same && (moves_rows || !lies_within(matrix, part)))
                 continue;
             struct tensor whole = *placed = export_place(plan, item, i, file);
             if (same)
@@ -228,4 +241,33 @@ struct export_item *export_find(const struct export_plan *plan, const struct ten
         }
     }
     return NULL;
+}
+
+void export_order_columns(const struct export_item *item, void *rows, int count, size_t size) {
+    const int32_t *runs = item->order.column_runs;
+    size_t run_bytes = (size_t)item->order.column_run * size;
+    size_t row_bytes = (size_t)item->parts->columns * size;
+    for (int to = 0; runs && to < item->parts->columns / item->order.column_run; to++) {
+        int from = runs[to];
+        while (from < to) // an earlier swap has moved it
+            from = runs[from];
+        for (size_t row = 0; row < (size_t)count; row++) {
+            uint8_t *a = (uint8_t *)rows + row * row_bytes + (size_t)to * run_bytes;
+            uint8_t *b = a + (size_t)(from - to) * run_bytes;
+            for (size_t i = 0; i < run_bytes; i++) {
+                uint8_t kept = a[i];
+                a[i] = b[i];
+                b[i] = kept;
+            }
+        }
+    }
+}
+
+enum status export_read_rows(const struct export_item *item, const struct tensor *matrix, int first,
+                             int count, void *storage, struct slab *slab, struct error *error) {
+    TRY(tensor_read(matrix, first, count, storage, slab, error));
+    if (item->order.column_runs)
+        export_order_columns(item, storage, count,
+                             encoding_row_bytes(slab->encoding, PLANE_DATA, 1));
+    return STATUS_OK;
 }

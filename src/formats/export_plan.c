@@ -120,16 +120,23 @@ static struct export_item stack_item(enum export_action action, const struct ten
 
 enum status export_add_stack(struct export_plan *plan, const struct tensor *matrices, int count,
                              const char *name, struct error *error) {
-    if (!encoding_is_float(matrices->encoding))
+    struct export_item item = stack_item(EXPORT_MATRIX, matrices, count, name);
+    if (encoding_is_float(matrices->encoding))
+        return add_matrix(plan, item, 0, error);
+    if (!plan->options->is_gguf || matrices->encoding.kind != ENCODING_MLX_MXFP4)
         return FAIL(error, STATUS_UNSUPPORTED, "%s is quantised already, and runs as it is",
                     plan->source->path);
-    return add_matrix(plan, stack_item(EXPORT_MATRIX, matrices, count, name), 0, error);
+    item.action = EXPORT_REPACK;
+    item.target = (struct encoding){.kind = ENCODING_MXFP4};
+    return add_item(plan, &item, error);
 }
 
 enum status export_add_vectors(struct export_plan *plan, const struct tensor *vectors, int count,
                                const char *name, struct error *error) {
     struct export_item item = stack_item(EXPORT_VECTORS, vectors, count, name);
     item.source.shape[--item.source.rank - 1] = (uint64_t)vectors->columns;
+    if (plan->options->is_gguf)
+        item.target = (struct encoding){.kind = ENCODING_F32};
     return add_item(plan, &item, error);
 }
 
@@ -173,17 +180,53 @@ enum status export_add(struct export_plan *plan, const struct entry *entry, cons
 
 enum status export_add_to_gguf(struct export_plan *plan, const struct entry *entry,
                                const char *name, struct export_form form, struct error *error) {
-    if (!has_rows(entry) || entry->rank > 2)
+    bool has_taps = entry->rank == 3 && (entry->shape[1] == 1 || entry->shape[2] == 1);
+    if (!has_rows(entry) || (entry->rank > 2 && !has_taps))
         return FAIL(error, STATUS_FORMAT, "%s: tensor %.200s is not a matrix or vector of floats",
                     entry->file->path, entry->name);
-    bool exact = entry->rank == 1 || form.bits == 32;
-    enum export_action action = !exact          ? EXPORT_MATRIX
-                                : form.plus_one ? EXPORT_ADD_ONE
-                                                : EXPORT_VECTORS;
+    bool is_vector = entry->rank == 1;
+    bool exact = is_vector || has_taps || entry->shape[0] == 1 || form.bits == 32;
+    enum export_action action = !exact              ? EXPORT_MATRIX
+                                : form.plus_one     ? EXPORT_ADD_ONE
+                                : form.negative_exp ? EXPORT_NEGATIVE_EXP
+                                                    : EXPORT_VECTORS;
     struct export_item item = rows_item(plan, action, entry, name);
-    item.interleaved_head = form.interleaved_head;
+    item.order = form.order;
+    item.keeps_width = form.keeps_width;
     item.target = (struct encoding){.kind = ENCODING_F32};
+    uint64_t *shape = item.source.shape;
+    if (has_taps || (is_vector && form.rows)) {
+        item.source.rank = 2;
+        shape[1] = has_taps ? shape[1] * shape[2] : shape[0] / (uint64_t)form.rows;
+        shape[0] = has_taps ? shape[0] : (uint64_t)form.rows;
+    }
     return exact ? add_item(plan, &item, error) : add_matrix(plan, item, form.bits, error);
+}
+
+enum status export_add_joined(struct export_plan *plan, const struct tensor *matrices, int count,
+                              const char *name, struct export_form form, struct error *error) {
+    struct tensor *parts = arena_alloc(&plan->arena, (size_t)count, sizeof *parts);
+    if (!parts)
+        return FAIL_MEMORY(error);
+    uint64_t rows = 0;
+    for (int i = 0; i < count; i++) {
+        parts[i] = matrices[i];
+        rows += (uint64_t)parts[i].rows;
+        if (!encoding_is_float(parts[i].encoding) ||
+            !encoding_equal(parts[i].encoding, parts->encoding))
+            return FAIL(error, STATUS_UNSUPPORTED, "%s: tensor %.200s must be floats of one type",
+                        plan->source->path, parts[i].name);
+    }
+    for (int i = 0; i < count; i++) {
+        struct export_item item = stack_item(EXPORT_MATRIX, &parts[i], 1, name);
+        item.source.rank = 2;
+        item.source.shape[0] = rows;
+        item.source.shape[1] = (uint64_t)parts->columns;
+        item.continues = i > 0;
+        item.keeps_width = form.keeps_width;
+        TRY(add_matrix(plan, item, form.bits, error));
+    }
+    return STATUS_OK;
 }
 
 enum status export_add_floats(struct export_plan *plan, const float *values, int count,

@@ -45,3 +45,10 @@ void gguf_put_array(struct gguf_keys *keys, const char *key, enum gguf_type type
     buffer_append(&keys->bytes, &(uint32_t){type}, sizeof(uint32_t));
     buffer_append(&keys->bytes, &count, sizeof count);
 }
+
+void gguf_put_list(struct gguf_keys *keys, const char *key, enum gguf_type type,
+                   const int64_t *numbers, int count) {
+    gguf_put_array(keys, key, type, (uint64_t)count);
+    for (int i = 0; i < count; i++) // little-endian, so a narrower number is the first bytes
+        buffer_append(&keys->bytes, &numbers[i], type == GGUF_U64 ? 8 : type == GGUF_I32 ? 4 : 1);
+}

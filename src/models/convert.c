@@ -3,6 +3,7 @@
 
 #include "models/family.h"
 #include "models/names.h"
+#include "models/stacks.h"
 
 #include <string.h>
 
@@ -14,49 +15,29 @@ struct conversion {
     const struct model_config *config;
     struct export_plan *plan;
     struct usage stacked; // the experts' tensors, which are added a layer at a time
-    const char *outer;    // the prefix before "model." and "lm_head."
 };
 
-static enum status add_experts(struct conversion *conversion, int layer, enum expert_matrix matrix,
-                               struct error *error) {
-    const struct model_config *config = conversion->config;
-    struct arena *arena = &conversion->plan->arena;
-    if (config->ungated_experts && matrix == EXPERT_MATRIX_UP)
-        return STATUS_OK;
-    struct tensor *experts = arena_alloc(arena, (size_t)config->experts, sizeof *experts);
-    if (!experts)
-        return FAIL_MEMORY(error);
-    for (int i = 0; i < config->experts; i++) {
-        TRY(checkpoint_expert(conversion->checkpoint, layer, i, matrix, &experts[i], error));
-        usage_note(&conversion->stacked, experts[i].name);
-    }
-    const char *module =
-        arena_format(arena, "%smodel.layers.%d.%s.%s", conversion->outer, layer,
-                     names_of_experts(config->family)->stacked, expert_matrix_name(matrix));
-    const char *stored = experts->name, *own = strstr(stored, "experts.");
-    if (config->family->mlx_keeps_names && own)
-        module = arena_format(arena, "%.*s%s", (int)(own - stored), stored,
-                              config->family->mlx_expert_stacks[matrix]);
-    return export_add_stack(conversion->plan, experts, config->experts, module, error);
+// What stands before "model." and "lm_head.".
+static const char *outer_prefix(const struct export_plan *plan) {
+    return json_member(plan->config, "text_config") ? "language_model." : "";
 }
 
-static enum status add_stack(struct conversion *conversion, int layer, struct stack_shape shape,
-                             struct error *error) {
-    struct arena *arena = &conversion->plan->arena;
-    const char *key = arena_format(arena, "layers.%d.%s", layer, shape.key);
-    struct tensor whole, *parts = arena_alloc(arena, (size_t)shape.count, sizeof *parts);
-    if (!key || !parts)
-        return FAIL_MEMORY(error);
-    TRY(checkpoint_tensor(conversion->checkpoint, key, shape.count * shape.rows, shape.columns,
-                          &whole, error));
-    usage_note(&conversion->stacked, whole.name);
-    for (int i = 0; i < shape.count; i++)
-        parts[i] = tensor_slice(&whole, i * shape.rows, shape.rows);
-    const char *ending = strstr(key, ".weight");
-    const char *name = arena_format(arena, "%smodel.%.*s", conversion->outer,
-                                    (int)(ending ? (size_t)(ending - key) : strlen(key)), key);
-    return (ending ? export_add_stack : export_add_vectors)(conversion->plan, parts, shape.count,
-                                                            name, error);
+static enum status name_stack(const struct stacking *stacking, int layer, const char *key,
+                              enum expert_matrix matrix, const struct tensor *first,
+                              const char **name, struct error *error) {
+    const struct family *family = checkpoint_config(stacking->checkpoint)->family;
+    struct arena *arena = &stacking->plan->arena;
+    const char *outer = outer_prefix(stacking->plan), *own = strstr(first->name, "experts.");
+    size_t stem = key ? name_stem(key, ".weight") : 0;
+    if (key)
+        *name = arena_format(arena, "%smodel.%.*s", outer, (int)(stem ? stem : strlen(key)), key);
+    else if (family->mlx_keeps_names && own)
+        *name = arena_format(arena, "%.*s%s", (int)(own - first->name), first->name,
+                             family->mlx_expert_stacks[matrix]);
+    else
+        *name = arena_format(arena, "%smodel.layers.%d.%s.%s", outer, layer,
+                             names_of_experts(family)->stacked, expert_matrix_name(matrix));
+    return *name ? STATUS_OK : FAIL_MEMORY(error);
 }
 
 static bool is_router(const struct model_config *config, const char *key) {
@@ -88,7 +69,7 @@ static enum status add_entry(struct conversion *conversion, const struct entry *
         return STATUS_OK;
     const char *name = config->family->mlx_keeps_names
                            ? entry->name
-                           : arena_format(&plan->arena, "%s%s%s", conversion->outer,
+                           : arena_format(&plan->arena, "%s%s%s", outer_prefix(plan),
                                           is_output ? "" : "model.", key);
     if (config->family->mlx_name)
         name = config->family->mlx_name(config, entry, &plan->arena);
@@ -116,19 +97,10 @@ static enum status convert(struct conversion *conversion, struct error *error) {
     const struct catalog *catalog = checkpoint_catalog(conversion->checkpoint);
     const struct model_config *config = conversion->config;
     struct export_plan *plan = conversion->plan;
-    conversion->outer = json_member(plan->config, "text_config") ? "language_model." : "";
     if (!respell_config(plan->config, config))
         return FAIL_MEMORY(error);
-    for (int layer = 0; layer < config->layer_count; layer++)
-        for (int matrix = 0; config->layers[layer].has_experts && matrix <= EXPERT_MATRIX_DOWN;
-             matrix++)
-            TRY(add_experts(conversion, layer, matrix, error));
-    struct stack_shape shapes[MLX_STACK_LIMIT];
-    int stacks =
-        config->family->list_mlx_stacks ? config->family->list_mlx_stacks(config, shapes) : 0;
-    for (int i = 0; i < config->layer_count * stacks; i++)
-        TRY(add_stack(conversion, i / stacks, shapes[i % stacks], error));
-    TRY(buffer_check(&conversion->stacked.names, error));
+    struct stacking stacking = {conversion->checkpoint, plan, &conversion->stacked, name_stack};
+    TRY(stacks_add(&stacking, config->layer_count, error));
     for (size_t i = 0; i < catalog->count; i++)
         TRY(add_entry(conversion, &catalog->entries[i], error));
     return STATUS_OK;

@@ -63,7 +63,7 @@ struct stack_shape {
     int count, rows, columns;
 };
 
-enum { MLX_STACK_LIMIT = 3 };
+enum { STACK_LIMIT = 3 };
 
 // The image and audio encoders of a checkpoint. A fault in one does not stop the text model: it is
 // kept, and reported when that tower is needed.
@@ -88,9 +88,9 @@ struct family {
     // For `quern quantize`: adds the keys that mlx-lm needs to the text model's part of
     // config.json. NULL does what decoder_respell does. False when memory runs out.
     bool (*respell_for_mlx)(json_object *text, const struct model_config *config);
-    // And the tensors, other than the experts' matrices, that mlx-lm makes in each layer from those
-    // that transformers has. `find_tensor` gives them. Returns how many, at most MLX_STACK_LIMIT.
-    int (*list_mlx_stacks)(const struct model_config *config, struct stack_shape *shapes);
+    // And the tensors, other than the experts' matrices, that MLX and GGUF make in each layer from
+    // those that transformers has. `find_tensor` gives them. Returns how many, at most STACK_LIMIT.
+    int (*list_stacks)(const struct model_config *config, struct stack_shape *shapes);
     bool mlx_keeps_names;             // MLX names a tensor as the source does, and not by its key
     const char *mlx_expert_stacks[3]; // then what stands there for "experts.N.MATRIX"
     // NULL, or makes exceptions to that. It returns NULL when memory runs out.
@@ -101,6 +101,8 @@ struct family {
     // For `quern quantize` to GGUF: the metadata. NULL refuses the family. The tensors get the
     // names below, read backwards.
     void (*write_gguf)(struct config_writer *writer);
+    // NULL, or changes what GGUF makes of the tensor with this key.
+    void (*adjust_gguf)(struct config_writer *writer, const char *key, struct gguf_form *tensor);
 
     // ---- Tensors. Their keys are transformers' names without the text model's prefix.
     // Gives each tensor of safetensors its key. NULL for a decoder's usual names.

@@ -8,6 +8,7 @@
 //   network     a program under construction, with the checkpoint's tensors at hand
 //   blocks      attention (GQA), gated MLPs (SwiGLU), experts and norms, for the forward passes
 //   adapters    adds LoRA adapters to the products of any forward pass
+//   convert     plans what `quern quantize` writes, for MLX and GGUF; stacks gathers the experts
 //   encoder     what BERT and its kin share; heads holds the layers that follow pooling
 //
 // checkpoint_open picks the family and reads the config. model_build then runs the family's forward

@@ -12,7 +12,11 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from synthetic.catalog import CONVERTED_MODELS, FLOAT_MODELS
 
-MODELS = FLOAT_MODELS | {"gemma4-e2b": CONVERTED_MODELS["mlx-gemma4-e2b-4bit"][0]}  # a smaller one
+MODELS = FLOAT_MODELS | {
+    "gemma4-e2b": CONVERTED_MODELS["mlx-gemma4-e2b-4bit"][0],  # a smaller one
+    "qwen3.5": CONVERTED_MODELS["gguf-qwen3.5-q8_0"][0],  # with more value heads than key heads
+    "qwen3-next": CONVERTED_MODELS["gguf-qwen3-next-q8_0"][0],  # one that GGUF can hold
+}
 
 
 def write_text(path, seed, length):
@@ -58,6 +62,10 @@ def divergence(quern, tmp_path):
         ("llama3", "out.gguf"),  # K blocks, and reordered heads
         ("llama", "out.gguf"),  # blocks of 32
         ("qwen3-moe", "out.gguf"),
+        ("qwen3.5", "out.gguf"),  # heads that GGUF reorders, in rows and in columns
+        ("qwen3-next", "out.gguf"),
+        ("gpt-oss-mxfp4", "out.gguf"),  # experts that are quantised already
+        ("gemma4-e2b", "out.gguf"),
         ("llama", "out"),
         ("gemma4-e2b", "out"),  # shared caches, and a table that stays on disk
         ("gemma4-26b-a4b", "out"),  # experts beside an MLP

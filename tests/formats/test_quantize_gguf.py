@@ -1,6 +1,7 @@
 """`quern quantize MODEL OUT.gguf` writes what llama.cpp's converter would, or nothing at all."""
 
 import json
+import re
 import shutil
 
 import gguf
@@ -10,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 
 from synthetic.catalog import CONVERTED_MODELS, FLOAT_MODELS
 from synthetic.families.llama import SMALL_LLAMA
-from synthetic.tiny import TOKENS, TinyModel, converted_path, dense
+from synthetic.tiny import FIXTURES, TOKENS, TinyModel, dense
 
 TEXT = "It's 1234 naïve  tokens,\n\n\tand then the other thing: 日本語"
 
@@ -25,7 +26,7 @@ def read_tensors(*paths):
 
 
 def distance(values, exact):
-    return np.linalg.norm(values - exact) / np.linalg.norm(exact)
+    return np.linalg.norm(values - exact) / np.linalg.norm(exact.astype(float))
 
 
 def refusal(quern, source, out, *options):
@@ -36,39 +37,82 @@ def refusal(quern, source, out, *options):
     return result.stderr
 
 
+def merged_as_by_the_converter(tensors, names):
+    """It joins some matrices that llama.cpp also reads apart."""
+    parts_of = {
+        "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
+        "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+        "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+        "hc_attn_down_inject": ("hc_attn_down", "hc_attn_inject"),
+        "hc_ffn_down_inject": ("hc_ffn_down", "hc_ffn_inject"),
+    }
+    for name in names:
+        module = name.split(".")[-2]
+        if parts := [tensors.pop(name.replace(module, part)) for part in parts_of.get(module, ())]:
+            tensors[name] = parts[0][0], np.concatenate([values for _, values in parts], -2)
+    # In Qwen3-Next it also sorts q, k, v and z out of their groups, one for each of two key heads.
+    if "blk.0.ssm_ba.weight" in names:
+        kind, values = tensors.pop("blk.0.ssm_in.weight")
+        parts = np.split(values.reshape(2, -1, 64), [32, 64, 160], 1)
+        q, k, v, z = (part.reshape(-1, 64) for part in parts)
+        tensors["blk.0.attn_qkv.weight"] = kind, np.concatenate([q, k, v])
+        tensors["blk.0.attn_gate.weight"] = kind, z
+    return tensors
+
+
+# The converter writes these, but for such models llama.cpp does not use them.
+UNUSED_KEYS = {
+    "moe|next|exp": "feed_forward_length",
+    "nemotron": r"rope\..*|attention.layer_norm_epsilon|expert_group.*",
+    "phi(3-window|4-q8)": "rope.scaling.original_context_length",
+    "qwen": "full_attention_interval",
+}
+# It also keeps these families' MTP layer, which Quern does not run.
+SPARE_LAYER = "glm4|qwen4"
+LISTS_BY_LAYER = "recurrent_layers", "compress_ratios"
+# These have other types or sources, and a Mistral 3 without YaRN is written as a Llama.
+OTHER_SOURCES = "every-type|small-types|nvfp4|-mistral3"
+
+
 @pytest.mark.parametrize(
-    "name",
-    [
-        "llama3-f16",
-        "mistral-q8_0",
-        "mixtral-q8_0",
-        "qwen2-yarn-q4_0",
-        "qwen3-split-q8_0",
-        "qwen3-moe-q4_0",
-        "smollm3-q8_0",
-        "granite-q8_0",
-        "gemma3-q8_0",
-    ],
+    "name", [n for n in CONVERTED_MODELS if "gguf-" in n and not re.search(OTHER_SOURCES, n)]
 )
 def test_tensors_and_keys_are_those_of_the_converter(quern, run_logits, tmp_path, name):
-    source = CONVERTED_MODELS[f"gguf-{name}"][0].write(tmp_path / "source")
-    out, path = tmp_path / "out.gguf", converted_path(f"gguf-{name}")
-    parts = sorted((path if path.is_dir() else path.parent).glob("*.gguf"))
+    model = CONVERTED_MODELS[name][0]
+    source, out = model.write(tmp_path / "source"), tmp_path / "out.gguf"
+    parts = sorted((FIXTURES / name).glob("*.gguf"))
     quern("quantize", source, out, "--bits", 8)
-    ours, theirs = read_tensors(out), read_tensors(*parts)
+    keys, expected, theirs = read_keys(out), read_keys(parts[0]), read_tensors(*parts)
+    prefix = expected["general.architecture"] + "."
+    if re.search(SPARE_LAYER, name):
+        layers = expected[prefix + "block_count"] - expected.pop(prefix + "nextn_predict_layers")
+        expected[prefix + "block_count"] = layers
+        theirs = {key: value for key, value in theirs.items() if f"blk.{layers}." not in key}
+        for key in expected.keys() & {f"{prefix}attention.{end}" for end in LISTS_BY_LAYER}:
+            expected[key] = expected[key][:layers]
+    if "e2b" in name:  # and the keys and values of layers that read another's
+        theirs = {
+            key: value for key, value in theirs.items() if not re.search(r"[23].attn_[kv]", key)
+        }
+
+    ours = merged_as_by_the_converter(read_tensors(out), theirs.keys())
     assert ours.keys() == theirs.keys()
     for key, (kind, values) in theirs.items():
         assert ours[key][1].shape == values.shape, key
-        assert (kind == "F32") == (ours[key][0] == "F32"), key
-        bound = {"F32": 1e-6, "Q4_0": 0.12}.get(kind, 0.015)
+        bound = {"F32": 1e-6, "MXFP4": 1e-9, "Q4_0": 0.12, "Q6_K": 0.03}.get(kind, 0.015)
+        if key == "per_layer_model_proj.weight":  # llama.cpp leaves it in floats
+            bound = 0.015
+        elif "ple_conv1d" not in key:  # F16 there
+            assert (kind == "F32") == (ours[key][0] == "F32"), key
         assert distance(ours[key][1], values) < bound, key
-    keys, expected = read_keys(out), read_keys(parts[0])
-    assert keys["general.architecture"] == expected["general.architecture"]
+
+    assert keys["general.architecture"] + "." == prefix
+    unused = "|".join(pattern for models, pattern in UNUSED_KEYS.items() if re.search(models, name))
     for key, value in expected.items():
-        unused = key.endswith(".feed_forward_length") and "moe" in name
-        if key.startswith(keys["general.architecture"] + ".") and not unused:
+        if key.startswith(prefix) and not re.fullmatch(unused, key.removeprefix(prefix)):
             assert keys[key] == (pytest.approx(value) if isinstance(value, float) else value), key
-    exact, rounded = (run_logits(m, TOKENS, "--device", "reference") for m in (source, out))
+    tokens = TOKENS[: model.original_context]
+    exact, rounded = (run_logits(m, tokens, "--device", "reference") for m in (source, out))
     assert np.median([distance(*rows) for rows in zip(rounded, exact, strict=True)]) < 0.04
 
 
@@ -92,7 +136,18 @@ def test_types_decode_in_the_gguf_package(quern, tmp_path, bits, kinds, bound):
     assert distance(tensors["blk.0.ffn_up.weight"][1], exact) < bound
 
 
-@pytest.mark.parametrize("name", ["llama-biases", "llama-odd-widths", "mistral", "mistral3"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "llama-biases",
+        "llama-odd-widths",
+        "mistral",
+        "mistral3",
+        "gemma4-e2b-spare-kv",
+        "gemma4-31b",
+        "gpt-oss",
+    ],
+)
 def test_variants_compute_as_their_source_does(quern, run_logits, tmp_path, name):
     source, out = FLOAT_MODELS[name].write(tmp_path / "source"), tmp_path / "out.gguf"
     quern("quantize", source, out, "--bits", 8)
@@ -148,8 +203,13 @@ def test_sentencepiece_gets_scores_that_merge_as_it_does(quern, tmp_path):
 @pytest.mark.parametrize(
     ("name", "reason"),
     [
-        ("lfm2", "lfm2 models cannot be written as GGUF"),
-        ("ministral3", "its kind of RoPE"),
+        ("lfm2-moe", "its experts' weights, which are not normalised"),
+        ("qwen3-yarn", "the ramp of its YaRN"),
+        ("qwen3.5-yarn", "whose keys and values differ in size"),
+        ("qwen4", "its lack of experts"),
+        ("qwen4-moe", "its several tables of n-grams"),
+        ("muse-glimmer", "its post_norm_eps"),
+        ("deepseek-v3-full-rank", "its biases"),
         ("qwen3-moe-mixed", "cannot be written as GGUF, because of its"),
         ("smollm3-listed", "cannot be written as GGUF, because of its"),
     ],

@@ -127,7 +127,7 @@ void decoder_gguf_window(struct config_reader *reader) {
 // The pattern is a flag for each layer, or the period of the full layers.
 static int read_window(struct fields fields, int layer, int period) {
     const char *pattern = "attention.sliding_window_pattern", *size = "attention.sliding_window";
-    if (fields_length(fields, pattern) > 1)
+    if (json_object_is_type(json_member(fields.object, pattern), json_type_array))
         return fields_integer_at(fields, pattern, layer, REQUIRED, 0, 1)
                    ? fields_integer(fields, size, REQUIRED, 1, CONTEXT_LIMIT)
                    : 0;

@@ -6,6 +6,7 @@
 // space (embed_q), and its value half takes each result out again (unembed_out).
 #include "models/family.h"
 
+#include "base/numbers.h"
 #include "models/names.h"
 
 #include <math.h>
@@ -13,7 +14,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { DEEPSEEK_VOCABULARY = 129280, GLM_VOCABULARY = 154880, GATING_SIGMOID = 2 };
+enum { DEEPSEEK_VOCABULARY = 129280, GLM_VOCABULARY = 154880 };
 
 // transformers gives the two norms within attention this, whatever the config says.
 #define INNER_EPSILON 1e-6f
@@ -30,6 +31,7 @@ struct deepseek {
     int value_size;
     int shared_experts;
     float expert_scale;
+    double yarn_strength;
     int draft_layers; // for multi-token prediction; they follow the others, and do not run
 };
 
@@ -49,7 +51,8 @@ static void check_groups(struct config_reader *reader) {
 
 // YaRN's `strength` (mscale_all_dim) scales the whole of each score, and not only its rotated part.
 static void set_attention_scale(struct config_reader *reader, double strength) {
-    const struct deepseek *own = reader->config->own;
+    struct deepseek *own = reader->config->own;
+    own->yarn_strength = strength;
     double magnitude = rope_yarn_magnitude(reader->full_rope.factor, strength);
     reader->config->attention_scale =
         (float)(magnitude * magnitude / sqrt(own->plain_size + reader->layers[0].head_size));
@@ -166,8 +169,8 @@ static void read_gguf_experts(struct config_reader *reader, int dense_layers) {
     check_groups(reader);
     // Many files do not name their scoring, but only a sigmoid router has this bias.
     bool biased = decoder_gguf_has(reader, dense_layers, "mlp.gate.e_score_correction_bias");
-    if (fields_integer(fields, "expert_gating_func", biased ? GATING_SIGMOID : 0, 0, INT_MAX) !=
-        GATING_SIGMOID)
+    if (fields_integer(fields, "expert_gating_func", biased ? GGUF_GATING_SIGMOID : 0, 0,
+                       INT_MAX) != GGUF_GATING_SIGMOID)
         fields_refuse(fields, STATUS_UNSUPPORTED,
                       "only deepseek2 models with a sigmoid router are supported, such as "
                       "DeepSeek-V3 and GLM-4.7-Flash");
@@ -220,6 +223,30 @@ static enum status read_gguf(struct config_reader *reader) {
         reader->full_rope.magnitude = 1;
     set_attention_scale(reader, strength);
     return STATUS_OK;
+}
+
+static void write_gguf(struct config_writer *writer) {
+    const struct model_config *config = writer->config;
+    const struct deepseek *own = config->own;
+    struct gguf_keys *keys = writer->keys;
+    int rotary_size = config->layers[0].head_size;
+    writer_decoder(writer, types[DEEPSEEK].gguf,
+                   WRITES_DENSE_LAYERS | WRITES_EXPERT_NORM | WRITES_OWN_HEAD_SIZES |
+                       WRITES_YARN_RAMP | (own->yarn_strength > 0 ? WRITES_UNSCALED_YARN : 0));
+    if (own->yarn_strength > 0)
+        gguf_put_float(keys, ".rope.scaling.yarn_log_multiplier", own->yarn_strength / 10);
+    gguf_put_integer(keys, ".attention.q_lora_rank", own->query_rank);
+    gguf_put_integer(keys, ".attention.kv_lora_rank", own->latent_size);
+    gguf_put_integer(keys, ".attention.key_length", own->latent_size + rotary_size);
+    gguf_put_integer(keys, ".attention.value_length", own->latent_size);
+    gguf_put_integer(keys, ".attention.key_length_mla", own->plain_size + rotary_size);
+    gguf_put_integer(keys, ".attention.value_length_mla", own->value_size);
+    writer_late_experts(writer);
+    gguf_put_integer(keys, ".expert_group_count", MAX(config->expert_groups, 1));
+    gguf_put_integer(keys, ".expert_group_used_count", MAX(config->expert_groups_used, 1));
+    gguf_put_integer(keys, ".expert_shared_count", own->shared_experts);
+    gguf_put_float(keys, ".expert_weights_scale", own->expert_scale);
+    writer_refuse_if(writer, !own->shared_experts, "its lack of a shared expert");
 }
 
 // Files of DeepSeek-V3 and R1 from before llama.cpp knew of groups.
@@ -406,8 +433,9 @@ const struct family deepseek_family = {
     .own_size = sizeof(struct deepseek),
     .read_json = read_json,
     .read_gguf = read_gguf,
+    .write_gguf = write_gguf,
     .gguf_repairs = repairs,
-    .list_mlx_stacks = list_absorbed,
+    .list_stacks = list_absorbed,
     .gguf_layer_names = gguf_layer_names,
     .find_tensor = find_tensor,
     .is_spare = is_spare,

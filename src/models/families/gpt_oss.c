@@ -83,6 +83,14 @@ static enum status read_gguf(struct config_reader *reader) {
     return decoder_gguf_rope(reader, 150000, false);
 }
 
+static void write_gguf(struct config_writer *writer) {
+    writer_decoder(writer, types->gguf,
+                   WRITES_QKV_BIAS | WRITES_OTHER_BIASES | WRITES_WINDOW | WRITES_YARN_RAMP);
+    writer_window_pattern(writer);
+    writer_refuse_if(writer, !writer->config->output_bias, "its attention, which has no biases");
+    writer_refuse_if(writer, writer->config->tied_output, "its tied output matrix");
+}
+
 // The published files are older than this key.
 static const struct gguf_repair repairs[] = {
     {{"rope.scaling.yarn_truncate", 0}, .unless = {"rope.scaling.yarn_truncate"}},
@@ -229,9 +237,10 @@ const struct family gpt_oss_family = {
     .types = types,
     .read_json = read_json,
     .read_gguf = read_gguf,
+    .write_gguf = write_gguf,
     .gguf_repairs = repairs,
     .respell_for_mlx = decoder_respell_layers,
-    .list_mlx_stacks = list_biases,
+    .list_stacks = list_biases,
     .gguf_layer_names = gguf_layer_names,
     .experts = &experts,
     .find_tensor = find_tensor,

@@ -62,7 +62,7 @@ static void write_gguf(struct config_writer *writer) {
     unscaled.norm_epsilon =
         (float)(config->norm_epsilon * own->residual_scale * own->residual_scale);
     writer->config = &unscaled;
-    writer_plain_decoder(writer, types->gguf);
+    writer_plain_decoder(writer, types->gguf, 0);
     writer->config = config;
     gguf_put_float(writer->keys, ".attention.scale", config->attention_scale);
     gguf_put_float(writer->keys, ".embedding_scale", own->embedding_scale);

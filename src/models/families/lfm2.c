@@ -160,6 +160,21 @@ static enum status read_gguf(struct config_reader *reader) {
     return decoder_gguf_rope(reader, 1e6, false);
 }
 
+static void write_gguf(struct config_writer *writer) {
+    const struct model_config *config = writer->config;
+    const struct lfm2_config *own = config->own;
+    for (int i = 0; i < config->layer_count; i++)
+        writer->kv_heads[i] = config->layers[i].recurrent ? 0 : config->layers[i].kv_heads;
+    writer_decoder(writer, types[config->experts ? MOE : DENSE].gguf, WRITES_DENSE_LAYERS);
+    gguf_put_integer(writer->keys, ".shortconv.l_cache", own->taps);
+    writer_refuse_if(writer, config->layers->heads * config->layers->head_size != config->width,
+                     "its head_dim");
+    if (config->experts) {
+        writer_late_experts(writer);
+        writer_refuse_if(writer, own->expert_scale != 1, "its routed_scaling_factor");
+    }
+}
+
 static const struct renaming gguf_names[] = {{"token_embd_norm.weight", "norm.weight"}, {0}};
 
 static const struct renaming gguf_layer_names[] = {
@@ -220,6 +235,7 @@ const struct family lfm2_family = {
     .own_size = sizeof(struct lfm2_config),
     .read_json = read_json,
     .read_gguf = read_gguf,
+    .write_gguf = write_gguf,
     .mlx_keeps_names = true,
     .mlx_name = mlx_name,
     .mlx_expert_stacks = {"switch_mlp.gate_proj", "switch_mlp.up_proj", "switch_mlp.down_proj"},

@@ -27,7 +27,7 @@ static enum status read_gguf(struct config_reader *reader) {
 }
 
 static void write_gguf(struct config_writer *writer) {
-    writer_plain_decoder(writer, types->gguf);
+    writer_plain_decoder(writer, types->gguf, 0);
 }
 
 // No converter records Mistral 7B v0.1's window. Later versions have none, and another RoPE base.

@@ -104,7 +104,17 @@ static enum status read_gguf(struct config_reader *reader) {
 }
 
 static void write_gguf(struct config_writer *writer) {
-    writer_plain_decoder(writer, "llama");
+    const struct rope_recipe *rope = writer->config->layers[0].rope->recipe;
+    bool unscaled = rope->scaling == ROPE_YARN && rope->magnitude == 1;
+    if (!unscaled && rope->query_growth == 0) {
+        writer_plain_decoder(writer, "llama", 0);
+        return;
+    }
+    writer_plain_decoder(writer, types[MISTRAL3].gguf,
+                         WRITES_YARN_RAMP | (unscaled ? WRITES_UNSCALED_YARN : 0));
+    writer_refuse_if(writer, rope->scaling == ROPE_LLAMA3, "its kind of RoPE");
+    gguf_put_float(writer->keys, ".rope.scaling.yarn_log_multiplier", unscaled);
+    gguf_put_float(writer->keys, ".attention.temperature_scale", rope->query_growth);
 }
 
 // As Ollama's converter has them.

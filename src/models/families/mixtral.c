@@ -47,7 +47,7 @@ static enum status read_gguf(struct config_reader *reader) {
 }
 
 static void write_gguf(struct config_writer *writer) {
-    writer_plain_decoder(writer, types->gguf);
+    writer_plain_decoder(writer, types->gguf, 0);
 }
 
 static const struct renaming gguf_layer_names[] = {

@@ -2,6 +2,9 @@
 // branch, and three sliding layers to each full one, which has no RoPE.
 #include "models/family.h"
 
+#include <math.h>
+#include <string.h>
+
 enum { VOCABULARY = 202048, PERIOD = 4 };
 
 static const struct model_type types[] = {
@@ -77,6 +80,39 @@ static enum status read_gguf(struct config_reader *reader) {
     return decoder_gguf_rope(reader, 1e4, false);
 }
 
+// llama.cpp wants weights for QK-norm, and has no other place for qk_scale_factor.
+static void add_head_norms(struct config_writer *writer) {
+    const struct model_config *config = writer->config;
+    int size = config->layers[0].head_size;
+    float *weights = writer_alloc(writer, 2 * (size_t)size, sizeof *weights);
+    for (int i = 0; weights && i < 2 * size; i++)
+        weights[i] = i < size ? config->attention_scale * sqrtf((float)size) : 1;
+    for (int i = 0; weights && i < 2 * config->layer_count; i++) {
+        const char *name =
+            arena_format(&writer->plan->arena, "blk.%d.attn_%c_norm.weight", i / 2, "qk"[i % 2]);
+        writer_add_floats(writer, name, weights + i % 2 * size, size);
+    }
+}
+
+static void write_gguf(struct config_writer *writer) {
+    const struct model_config *config = writer->config;
+    const struct muse *own = config->own;
+    writer_decoder(writer, types->gguf, WRITES_WINDOW);
+    writer_window_pattern(writer);
+    gguf_put_float(writer->keys, ".logit_scale", own->logit_scale);
+    add_head_norms(writer);
+    writer_refuse_if(writer, own->branch_epsilon != (float)BRANCH_EPSILON, "its post_norm_eps");
+    writer_refuse_if(writer, config->tied_output, "its tied output matrix");
+    for (int i = 0; i < config->layer_count; i++)
+        writer_refuse_if(writer, config->layers[i].no_rope != !config->layers[i].window,
+                         "its choice of layers without RoPE");
+}
+
+static void adjust_gguf(struct config_writer *writer, const char *key, struct gguf_form *tensor) {
+    (void)writer;
+    tensor->form.plus_one &= strcmp(key, "norm.weight") != 0;
+}
+
 static const struct renaming gguf_layer_names[] = {
     {"attn_gate.weight", "self_attn.gate_proj.weight"},
     {"post_attention_norm.weight", "post_attention_layernorm.weight"},
@@ -131,6 +167,8 @@ const struct family muse_family = {
     .own_size = sizeof(struct muse),
     .read_json = read_json,
     .read_gguf = read_gguf,
+    .write_gguf = write_gguf,
+    .adjust_gguf = adjust_gguf,
     .respell_for_mlx = decoder_respell_layers,
     .gguf_layer_names = gguf_layer_names,
     .gguf_interleaves_heads = true,

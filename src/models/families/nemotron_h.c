@@ -195,6 +195,7 @@ static enum status read_gguf(struct config_reader *reader) {
     TRY(decoder_gguf_sizes(reader));
     decoder_gguf_experts(reader);
     TRY(decoder_gguf_hybrid_layers(reader));
+    config->revision = 1; // stored keys once had their elements in the file's order
     config->layer_count -=
         fields_integer(fields, "nextn_predict_layers", 0, 0, config->layer_count - 1);
     own->heads = fields_integer(fields, "ssm.time_step_rank", REQUIRED, 1, STATE_HEAD_LIMIT);
@@ -219,6 +220,36 @@ static enum status read_gguf(struct config_reader *reader) {
         own->conv_bias |= decoder_gguf_has(reader, i, "mixer.conv1d.bias");
     }
     return settle(reader);
+}
+
+static void write_gguf(struct config_writer *writer) {
+    const struct model_config *config = writer->config;
+    const struct nemotron_config *own = config->own;
+    for (int i = 0; i < config->layer_count; i++) {
+        const struct layer_config *layer = &config->layers[i];
+        writer->mlp_widths[i] = layer->has_experts ? config->expert_width : layer->mlp_width;
+        writer->kv_heads[i] = layer->recurrent || writer->mlp_widths[i] ? 0 : layer->kv_heads;
+        writer_refuse_if(writer, config->experts && layer->mlp_width,
+                         "its dense layers among those with experts");
+    }
+    writer_decoder(writer, types[config->experts > 0].gguf,
+                   WRITES_SQUARED_RELU | WRITES_DENSE_LAYERS | WRITES_EXPERT_NORM);
+    writer_scan(writer, own->heads, own->head_size, own->groups, own->state_size, own->taps);
+    if (!config->experts)
+        return;
+    gguf_put_integer(writer->keys, ".expert_shared_count", 1);
+    gguf_put_integer(writer->keys, ".expert_shared_feed_forward_length", own->shared_width);
+    gguf_put_float(writer->keys, ".expert_weights_scale", own->expert_scale);
+    if (config->expert_latent_width)
+        gguf_put_integer(writer->keys, ".moe_latent_size", config->expert_latent_width);
+}
+
+static void adjust_gguf(struct config_writer *writer, const char *key, struct gguf_form *tensor) {
+    const struct nemotron_config *own = writer->config->own;
+    if (name_stem(key, ".mixer.A_log") || name_stem(key, ".mixer.D"))
+        tensor->form.rows = own->heads;
+    if (name_stem(key, ".mixer.norm.weight"))
+        tensor->form.rows = own->groups;
 }
 
 static const struct renaming gguf_layer_names[] = {
@@ -350,9 +381,12 @@ const struct family nemotron_h_family = {
     .own_size = sizeof(struct nemotron_config),
     .read_json = read_json,
     .read_gguf = read_gguf,
+    .write_gguf = write_gguf,
+    .adjust_gguf = adjust_gguf,
     .mlx_keeps_names = true,
     .mlx_expert_stacks = {"switch_mlp.fc1", NULL, "switch_mlp.fc2"},
     .gguf_layer_names = gguf_layer_names,
+    .gguf_interleaves_heads = true, // without RoPE, that matters only to adapters
     .experts = &expert_names,
     .name_tensor = name_tensor,
     .is_spare = is_spare,

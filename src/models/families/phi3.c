@@ -144,6 +144,16 @@ static enum status read_gguf(struct config_reader *reader) {
     return read_gguf_rope(reader, size);
 }
 
+static void write_gguf(struct config_writer *writer) {
+    const struct model_config *config = writer->config;
+    writer_decoder(writer, types->gguf, WRITES_WINDOW);
+    writer_refuse_if(writer, config->layers->heads * config->layers->head_size != config->width,
+                     "its head_dim");
+    // By this name llama.cpp knows that the turn markers take the white space after them.
+    if (config->vocabulary == defaults.vocabulary)
+        gguf_put_text(writer->keys, "general.name", "Phi-3");
+}
+
 // Early files of the mini and the medium with a context of 4096 do not record their window.
 #define WINDOW "attention.sliding_window"
 static const struct gguf_repair repairs[] = {
@@ -213,6 +223,7 @@ const struct family phi3_family = {
     .types = types,
     .read_json = read_json,
     .read_gguf = read_gguf,
+    .write_gguf = write_gguf,
     .gguf_repairs = repairs,
     .respell_for_mlx = respell_for_mlx,
     .gguf_names = gguf_names,

@@ -45,15 +45,14 @@ static enum status read_gguf(struct config_reader *reader) {
 
 static void write_gguf(struct config_writer *writer) {
     writer_decoder(writer, types->gguf, 0);
-    gguf_put_array(writer->keys, ".attention.rope_pattern", GGUF_BOOL,
-                   (uint64_t)writer->config->layer_count);
-    for (int i = 0; i < writer->config->layer_count; i++) {
-        bool rotates = !writer->config->layers[i].no_rope;
-        buffer_append(&writer->keys->bytes, &(uint8_t){rotates}, 1);
+    for (int i = 0; i < writer->layer_count; i++) {
+        writer->list[i] = !writer->config->layers[i].no_rope;
         // llama.cpp goes by the usual interval, whatever the list says.
-        writer_refuse_if(writer, rotates != ((i + 1) % NOPE_INTERVAL != 0),
+        writer_refuse_if(writer, writer->list[i] != ((i + 1) % NOPE_INTERVAL != 0),
                          "its choice of layers without RoPE");
     }
+    gguf_put_list(writer->keys, ".attention.rope_pattern", GGUF_BOOL, writer->list,
+                  writer->layer_count);
 }
 
 static const char *const end_tokens[] = {"<|im_end|>", "<|end_of_text|>", NULL};

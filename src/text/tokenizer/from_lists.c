@@ -16,9 +16,11 @@
 #define CL100K_PATTERN CONTRACTION "|" LEAD "\\p{L}+|\\p{N}{1,3}" SYMBOLS "[\\r\\n]*" SPACES
 
 static const struct word_scheme {
-    const char *names; // each between spaces
-    const char *patterns[3];
+    const char *names;       // each between spaces
+    const char *patterns[3]; // spelled as published, since tokenizer_scheme compares them
     bool nfc, ignore_merges, add_bos;
+    bool may_ignore_merges; // some releases of the one vocabulary do, and GGUF does not tell them
+                            // apart
 } word_schemes[] = {
     // llama.cpp splits digits first for "refact", but Granite 3.3's own tokenizer.json does not.
     {" gpt-2 refact roberta-bpe ", .patterns = {GPT2_PATTERN}},
@@ -35,9 +37,10 @@ static const struct word_scheme {
     {" dbrx ", .patterns = {CL100K_PATTERN}},
     {" deepseek-v3 ", .add_bos = true,
      .patterns = {"\\p{N}{1,3}", "[一-龥぀-ゟ゠-ヿ]+",
-                  "[!-/:-@\\[-`{-~][A-Za-z]+|[^\\r\\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+| "
-                  "?[\\p{P}\\p{S}]+[\\r\\n]*" SPACES}},
-    {" gpt-4o llama4 ",
+                  "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+"
+                  "|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+| ?[\\p{P}\\p{S}]+[\r\n]*"
+                  "|\\s*[\r\n]+|\\s+(?!\\S)|\\s+"}},
+    {" gpt-4o llama4 ", .may_ignore_merges = true,
      .patterns = {LEAD UPPER "*" LOWER "+" CONTRACTION "?|" LEAD UPPER "+" LOWER "*" CONTRACTION
                              "?|\\p{N}{1,3}" SYMBOLS "[\\r\\n/]*" SPACES}},
     {" tekken pixtral ", .ignore_merges = true, .add_bos = true,
@@ -56,7 +59,7 @@ static bool follows(const struct tokenizer *tokenizer, const struct word_scheme 
     return splits->count == count + 1 && splits->items[count].kind == STEP_BYTES &&
            normalizer->count == scheme->nfc &&
            (!scheme->nfc || normalizer->items->kind == STEP_NFC) &&
-           tokenizer->bpe.ignore_merges == scheme->ignore_merges;
+           (tokenizer->bpe.ignore_merges == scheme->ignore_merges || scheme->may_ignore_merges);
 }
 
 const char *tokenizer_scheme(const struct tokenizer *tokenizer, size_t *length) {

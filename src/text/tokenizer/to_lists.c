@@ -9,6 +9,7 @@ struct listing {
     const struct tokenizer *tokenizer;
     int32_t *formed; // [merges]: the token that each forms; at first 1 + that, or 0 if it is unused
     uint32_t *cuts;  // [merges]: the length of its left part
+    bool is_gemma4;
     char room[TOKEN_LENGTH_LIMIT + 2];
 };
 
@@ -16,9 +17,23 @@ static bool spells_byte(const char *text, size_t length) {
     return length == strlen("<0x00>") && !memcmp(text, "<0x", 3) && text[5] == '>';
 }
 
-static enum token_type type_of(const struct bpe *bpe, int32_t id, const char *text) {
+// llama.cpp hides control tokens from its parser of replies, which must see these.
+static bool marks_gemma4_reply(const char *text, size_t length) {
+    static const char *const marks[] = {"<|channel>",   "<channel|>",       "<|tool_call>",
+                                        "<tool_call|>", "<|tool_response>", "<tool_response|>",
+                                        "<|\"|>"};
+    for (size_t i = 0; i < COUNT_OF(marks); i++)
+        if (length == strlen(marks[i]) && !memcmp(text, marks[i], length))
+            return true;
+    return false;
+}
+
+static enum token_type type_of(const struct listing *listing, int32_t id, const char *text) {
+    const struct bpe *bpe = &listing->tokenizer->bpe;
     const struct token *token = vocabulary_token(&bpe->vocabulary, id);
-    if (id == bpe->unknown)
+    if (listing->is_gemma4 && marks_gemma4_reply(text, token->spelling_length))
+        return TOKEN_USER_DEFINED;
+    if (id == bpe->unknown && !listing->is_gemma4)
         return TOKEN_UNKNOWN;
     if (bpe->byte_fallback && spells_byte(text, token->spelling_length))
         return TOKEN_BYTE;
@@ -45,8 +60,8 @@ static struct listed_token list_token(void *context, size_t index) {
     for (uint32_t link = token->rank; link; link = merges[link - 1].next)
         first = MIN(first, link);
     const char *text = bpe->vocabulary.pool.data + token->spelling;
-    return (struct listed_token){text, token->spelling_length, type_of(bpe, (int32_t)index, text),
-                                 -(float)first};
+    return (struct listed_token){text, token->spelling_length,
+                                 type_of(listing, (int32_t)index, text), -(float)first};
 }
 
 static const char *list_merge(void *context, size_t index, size_t *length) {
@@ -116,11 +131,16 @@ enum status tokenizer_to_lists(const struct tokenizer *tokenizer, int32_t count,
         (!bpe->byte_fallback && !(pre = arena_copy(arena, pre, length))))
         return FAIL_MEMORY(error);
     listing->tokenizer = tokenizer;
-    *lists = (struct tokenizer_lists){.model = bpe->byte_fallback ? "llama" : "gpt2",
+    // Gemma 4 lists its merges, and other tokenizers of its kind have only scores.
+    listing->is_gemma4 = bpe->byte_fallback && !tokenizer->adds_space && merges &&
+                         tokenizer_find_added(tokenizer, "<turn|>") >= 0;
+    bool by_score = bpe->byte_fallback && !listing->is_gemma4;
+    *lists = (struct tokenizer_lists){.model = by_score             ? "llama"
+                                               : listing->is_gemma4 ? "gemma4"
+                                                                    : "gpt2",
                                       .pre = pre,
                                       .token_count = (size_t)count,
-                                      .merge_count =
-                                          bpe->byte_fallback ? 0 : sort_merges(listing, merges),
+                                      .merge_count = by_score ? 0 : sort_merges(listing, merges),
                                       .token = list_token,
                                       .merge = list_merge,
                                       .context = listing,

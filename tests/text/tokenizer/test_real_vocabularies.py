@@ -18,6 +18,8 @@ from tokenizer_support import (
 )
 from tokenizers import Tokenizer
 
+from synthetic.tiny import TinyModel, dense
+
 FAMILIES = ["gemma-4", "qwen2", "llama-bpe"]
 MARKUP = ["<bos>", "<turn|>", '<|"|>', "<|im_end|>", "<|eot_id|>", "<|im_", "<unused3>"]
 MINIFIED = json.dumps(
@@ -173,3 +175,15 @@ def test_both_formats_start_and_end_alike(family, name, bos, ends):
 def test_sentencepiece_adds_a_space(build_dir, test_data):
     facts = Driver(build_dir, test_data / "ggml-vocab-llama-spm.gguf").ask()[0]
     assert facts == {"size": 32000, "bos": 1, "drops_space": 1, "ends": [2]}
+
+
+def test_gemma4_is_written_as_the_converter_wrote_it(quern, family, tmp_path):
+    expected, reference = family("gemma-4").values, family("gemma-4").reference
+    model = TinyModel(dense("llama", 2, 1, 1, vocab_size=len(expected["tokens"])))
+    reference.save(str(model.write(tmp_path / "source") / "tokenizer.json"))
+    quern("quantize", tmp_path / "source", tmp_path / "out.gguf")
+    written = read_gguf_tokenizer(tmp_path / "out.gguf")
+    for key in "model", "tokens", "merges", "add_space_prefix":
+        assert written[key] == expected[key], key
+    types = zip(written["tokens"], written["token_type"], expected["token_type"], strict=True)
+    assert [text for text, ours, theirs in types if ours != theirs] == []

@@ -104,18 +104,15 @@ static enum status read_gguf(struct config_reader *reader) {
 
 static void write_gguf(struct config_writer *writer) {
     const struct model_config *config = writer->config;
-    const struct rope_recipe *sliding = config->layers[0].rope->recipe;
     int period = find_period(config);
     writer_decoder(writer, types[DECODER].gguf, WRITES_WINDOW | WRITES_GELU);
     writer_refuse_if(writer, config->attention_scale != gguf_attention_scale(config),
                      "its query_pre_attn_scalar");
-    writer_refuse_if(writer, period > 1 && (sliding->scaling || sliding->factor != 1),
-                     "the scaled RoPE of its sliding layers");
     for (int i = 0; i < config->layer_count; i++)
         writer_refuse_if(writer, !config->layers[i].window != !((i + 1) % period),
                          "its pattern of sliding layers");
     gguf_put_integer(writer->keys, ".attention.sliding_window_pattern", period);
-    gguf_put_float(writer->keys, ".rope.freq_base_swa", sliding->theta);
+    writer_sliding_rope(writer);
 }
 
 static const struct renaming gguf_names[] = {

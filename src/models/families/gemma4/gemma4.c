@@ -221,6 +221,46 @@ static enum status read_gguf(struct config_reader *reader) {
     return STATUS_OK;
 }
 
+// The first sliding layer, or the first full one.
+static const struct layer_config *first_of_kind(const struct model_config *config, bool slides) {
+    const struct layer_config *layer = config->layers;
+    while (layer + 1 < config->layers + config->layer_count && !layer->window == slides)
+        layer++;
+    return layer;
+}
+
+static void write_gguf(struct config_writer *writer) {
+    static const char *const sliding_sizes[] = {
+        ".attention.key_length_swa", ".attention.value_length_swa", ".rope.dimension_count_swa"};
+    const struct model_config *config = writer->config;
+    const struct layer_config *layers = config->layers;
+    writer_decoder(writer, types->gguf, WRITES_WINDOW | WRITES_GELU | WRITES_ROPE_ONLY_AS_DIVISORS);
+    writer_window_pattern(writer);
+    writer_sliding_rope(writer);
+    for (size_t i = 0; i < COUNT_OF(sliding_sizes); i++)
+        gguf_put_integer(writer->keys, sliding_sizes[i], first_of_kind(config, true)->head_size);
+    gguf_put_integer(writer->keys, ".attention.shared_kv_layers", config->kv_shared_layers);
+    gguf_put_integer(writer->keys, ".embedding_length_per_layer_input",
+                     gemma4_config(config)->per_layer_width);
+    for (int i = 0; i < config->layer_count; i++)
+        writer_refuse_if(writer,
+                         layers[i].head_size != first_of_kind(config, layers[i].window)->head_size,
+                         "the sizes of heads in its per_layer_config");
+    // llama.cpp takes the last two layers that own a cache for a sliding one and a full one.
+    int owners = config->layer_count - config->kv_shared_layers;
+    writer_refuse_if(writer,
+                     config->kv_shared_layers &&
+                         (owners < 2 || !layers[owners - 2].window || layers[owners - 1].window),
+                     "the layers whose keys and values it shares");
+}
+
+// Every layer's input passes through this one small matrix.
+static void adjust_gguf(struct config_writer *writer, const char *key, struct gguf_form *tensor) {
+    (void)writer;
+    if (!strcmp(key, "per_layer_model_projection.weight"))
+        tensor->form = FINE_FORM;
+}
+
 // ---- Tensors
 
 static const struct renaming gguf_names[] = {
@@ -289,6 +329,8 @@ const struct family gemma4_family = {
     .own_size = sizeof(struct gemma4_config),
     .read_json = read_json,
     .read_gguf = read_gguf,
+    .write_gguf = write_gguf,
+    .adjust_gguf = adjust_gguf,
     .respell_for_mlx = respell_for_mlx,
     .gguf_names = gguf_names,
     .gguf_layer_names = gguf_layer_names,

@@ -251,6 +251,13 @@ static enum status read_gguf(struct config_reader *reader) {
     return settle(reader, rotary_size);
 }
 
+static void write_gguf(struct config_writer *writer) {
+    const struct model_config *config = writer->config;
+    int type = qwen3_5_config(config)->qkvz_rows ? NEXT : config->experts ? MOE : DENSE;
+    qwen3_5_write_gguf(writer, types[type].gguf);
+    writer_refuse_if(writer, type == NEXT && !config->layers->has_experts, "its dense layers");
+}
+
 static const struct renaming gguf_layer_names[] = {QWEN3_5_GGUF_LAYER_NAMES, {0}};
 
 // ---- Tensors
@@ -332,6 +339,8 @@ const struct family qwen3_5_family = {
     .own_size = sizeof(struct qwen3_5_config),
     .read_json = read_json,
     .read_gguf = read_gguf,
+    .write_gguf = write_gguf,
+    .adjust_gguf = qwen3_5_adjust_gguf,
     .respell_for_mlx = respell_for_mlx,
     .mlx_adds_offset = is_offset_norm,
     .gguf_layer_names = gguf_layer_names,

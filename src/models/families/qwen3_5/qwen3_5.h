@@ -4,6 +4,7 @@
 //
 //   qwen3_5.c  the config, and where each format keeps the tensors
 //   text.c     the forward pass, and that of the MTP head, which drafts for it
+//   to_gguf.c  what `quern quantize` needs to write it as GGUF
 #ifndef QUERN_MODELS_FAMILIES_QWEN3_5_H
 #define QUERN_MODELS_FAMILIES_QWEN3_5_H
 
@@ -70,6 +71,9 @@ enum status qwen3_5_read_json(struct config_reader *reader, const struct qwen3_5
     {"nextn.hnorm.weight", "pre_fc_norm_hidden.weight"}, \
     {"nextn.shared_head_norm.weight", "norm.weight"}
 // clang-format on
+
+void qwen3_5_write_gguf(struct config_writer *writer, const char *architecture);
+void qwen3_5_adjust_gguf(struct config_writer *writer, const char *key, struct gguf_form *tensor);
 
 // These take the normalised stream `h`, and add `addend` to their results.
 int qwen3_5_delta_net(struct network *net, int h, int addend);

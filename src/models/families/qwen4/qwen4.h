@@ -7,6 +7,7 @@
 //   qwen4.c   the config, and where each format keeps the tensors
 //   ngrams.c  the table of n-grams: its hash and its shards
 //   text.c    the forward pass
+//   to_gguf.c what `quern quantize` needs to write it as GGUF
 #ifndef QUERN_MODELS_FAMILIES_QWEN4_H
 #define QUERN_MODELS_FAMILIES_QWEN4_H
 
@@ -37,6 +38,9 @@ static inline const struct qwen4_config *qwen4_config(const struct model_config 
 
 // The table of the current layer, which is the `nth` that has one. It lasts as long as the program.
 const struct ngram_table *qwen4_ngram_table(struct network *net, int nth);
+
+void qwen4_write_gguf(struct config_writer *writer);
+void qwen4_adjust_gguf(struct config_writer *writer, const char *key, struct gguf_form *tensor);
 
 void qwen4_build(struct network *net);
 
