@@ -36,6 +36,7 @@ enum export_action {
 struct export_order {
     int interleaved_head; // as in `struct tensor`
     const int32_t *rows;  // NULL, or where each row goes; for a vector, each element
+    int row_count;
     // NULL, or for each run of `column_run` columns in the new file, which of the source's it is.
     const int32_t *column_runs;
     int column_run;

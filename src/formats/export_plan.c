@@ -184,6 +184,9 @@ enum status export_add_to_gguf(struct export_plan *plan, const struct entry *ent
     if (!has_rows(entry) || (entry->rank > 2 && !has_taps))
         return FAIL(error, STATUS_FORMAT, "%s: tensor %.200s is not a matrix or vector of floats",
                     entry->file->path, entry->name);
+    if (form.order.rows && entry->shape[0] != (uint64_t)form.order.row_count)
+        return FAIL(error, STATUS_FORMAT, "%s: the first dimension of tensor %.200s must be %d",
+                    entry->file->path, entry->name, form.order.row_count);
     bool is_vector = entry->rank == 1;
     bool exact = is_vector || has_taps || entry->shape[0] == 1 || form.bits == 32;
     enum export_action action = !exact              ? EXPORT_MATRIX

@@ -229,3 +229,15 @@ def test_refusals_leave_things_as_they_were(quern, tmp_path):
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.save(str(source / "tokenizer.json"))
     assert "the way that it splits words" in refusal(quern, source, tmp_path / "other.gguf")
+
+
+def test_a_tensor_whose_heads_cannot_be_reordered_is_refused(quern, tmp_path):
+    model, name = CONVERTED_MODELS["gguf-qwen3.5-q8_0"][0], "layers.0.linear_attn.conv1d.weight"
+    weights = model.weights()
+    source = model.write(tmp_path / "source", weights | {name: weights[name].reshape(-1)})
+    assert f"{name} must be 320" in refusal(quern, source, tmp_path / "out.gguf")
+
+
+def test_a_drafter_is_refused(quern, tmp_path):
+    source = FIXTURES.parent / "drafters" / "dense"
+    assert "generate text on their own" in refusal(quern, source, tmp_path / "out.gguf")

@@ -60,8 +60,10 @@ static struct export_order tile_heads(struct config_writer *writer, const char *
                    {"A_log", 0, 1}};
     struct export_order order = {0};
     for (size_t i = 0; i < COUNT_OF(by_rows); i++)
-        if (!strcmp(name, by_rows[i].name))
+        if (!strcmp(name, by_rows[i].name)) {
             order.rows = tile_rows(writer, by_rows[i].first, by_rows[i].size, own->key_heads);
+            order.row_count = by_rows[i].first + own->value_heads * by_rows[i].size;
+        }
     if (!strcmp(name, "out_proj.weight")) { // the inverse is the same with the two counts exchanged
         order.column_runs = tile_rows(writer, 0, 1, own->value_heads / own->key_heads);
         order.column_run = own->value_size;
@@ -72,9 +74,9 @@ static struct export_order tile_heads(struct config_writer *writer, const char *
 void qwen3_5_adjust_gguf(struct config_writer *writer, const char *key, struct gguf_form *tensor) {
     const struct qwen3_5_config *own = qwen3_5_config(writer->config);
     const char *rest = "";
-    names_layer(writer->config, key, &rest);
+    int layer = names_layer(writer->config, key, &rest);
     const char *name = name_after(rest, "linear_attn.");
-    if (!name)
+    if (!name || !writer->config->layers[layer].recurrent)
         return;
     tensor->form.plus_one = false;
     // These few rows decide what the state forgets.
