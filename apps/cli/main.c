@@ -32,6 +32,8 @@ static const struct command commands[] = {
      "Ask a running server to unload a model", command_stop},
     {"pull", {"MODEL"}, 0,
      "Download a model or bring it up to date, and print its path", command_pull},
+    {"path", {"MODEL"}, 0,
+     "Print a model's path, and download it only if it is missing", command_path},
     {"list", {NULL}, OPTIONS_JSON,
      "List the models on this machine, with those of Ollama and LM Studio", command_list},
     {"rm", {"MODEL"}, 0,

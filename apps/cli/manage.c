@@ -2,6 +2,7 @@
 #include "base/json.h"
 #include "base/numbers.h"
 #include "cli/commands.h"
+#include "cli/model.h"
 #include "cli/streams.h"
 #include "store/print.h"
 #include "store/progress.h"
@@ -10,13 +11,35 @@
 #include <stdio.h>
 #include <string.h>
 
+// A script needs the exact path.
+static void print_path(const struct path *path) {
+    output_text(stdout, path->text, strlen(path->text), false);
+    putchar('\n');
+}
+
 enum status command_pull(const struct options *options, struct error *error) {
     struct path path;
     TRY(store_locate(options->model, MODEL_WHOLE, STORE_UP_TO_DATE, &path, error));
-    // A script needs the exact path.
-    output_text(stdout, path.text, strlen(path.text), false);
-    putchar('\n');
+    print_path(&path);
     return STATUS_OK;
+}
+
+enum status command_path(const struct options *options, struct error *error) {
+    struct path path;
+    struct buffer text = {0};
+    struct presets presets = {0};
+    enum status status =
+        store_locate_with_presets(options->model, MODEL_WHOLE, STORE_FETCH, &path, &text, error);
+    if (status == STATUS_OK)
+        status = presets_read(text.data, &presets, error);
+    if (status == STATUS_OK && (presets.system || presets.messages || presets.parameters))
+        model_print_warning("the system prompt, messages and parameters that are stored with this "
+                            "name do not come with its path");
+    if (status == STATUS_OK)
+        print_path(&path);
+    presets_free(&presets);
+    buffer_free(&text);
+    return status;
 }
 
 // All that the cache holds is listed, since it takes room that `quern rm` can free.

@@ -1,6 +1,6 @@
 """Quern, a local language-model engine.
 
-with libquern.Model("path/to/folder-or.gguf") as model:
+with libquern.Model("gemma4:e2b") as model:
     for piece in model.chat([{"role": "user", "content": "Hello"}]):
         print(piece, end="", flush=True)
 """

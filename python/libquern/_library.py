@@ -13,16 +13,22 @@ from typing import Any
 from . import _header, errors
 
 
-def _open_library() -> ctypes.CDLL:
+def library_file() -> str:
+    """A path, or a name for the system to find."""
     if chosen := os.environ.get("QUERN_LIBRARY"):
-        places = [chosen]
-    else:
-        file = "libquern.0.dylib" if sys.platform == "darwin" else "libquern.so.0"
-        prefixes = [sys.prefix, os.path.expanduser("~/.local"), "/usr/local"]
-        paths = [Path(prefix, folder, file) for prefix in prefixes for folder in ("lib", "lib64")]
-        places = [*(str(path) for path in paths if path.exists()), file]
+        return chosen
+    file = "libquern.0.dylib" if sys.platform == "darwin" else "libquern.so.0"
+    # The wheel's library is under the prefix that holds this package, or in pip's --target.
+    packages = Path(__file__).parents[1]
+    own = (packages / "../../..").resolve() if packages.name.endswith("-packages") else packages
+    prefixes = [own, Path(sys.prefix), Path(os.path.expanduser("~/.local")), Path("/usr/local")]
+    paths = (prefix / folder / file for prefix in prefixes for folder in ("lib", "lib64"))
+    return next((str(path) for path in paths if path.exists()), file)
+
+
+def _open_library() -> ctypes.CDLL:
     try:
-        return ctypes.CDLL(places[0])
+        return ctypes.CDLL(library_file())
     except OSError as error:
         raise errors.FileError(
             f"Quern's C library cannot be loaded ({error}); install it with `make install`, "

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import itertools
-import os
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -13,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _header
-from ._library import Handle, as_dict, c_string, call, fill, library
+from ._library import Handle, as_dict, call, fill, library
+from ._names import FileName, locate
 from .errors import ArgumentError, Error
-from .model import FileName
 from .request import check_token
 
 Text = str | Iterable[int]
@@ -50,7 +49,7 @@ class Embedder:
         options = _header.EngineOptions(ctypes.sizeof(_header.EngineOptions))
         fill(options, device=device, threads=threads, context=context, bits=bits)
         fill(options, memory=memory, gpu_memory=gpu_memory, batch_rows=batch_rows)
-        handle = Handle("embedder", c_string("path", os.fsencode(path)), options)
+        handle = Handle("embedder", locate("path", path), options)
         self._handle: Handle | None = handle
         self.info: dict[str, Any] = as_dict(library().embedder_describe(handle).contents)
         """The fields of `quern_engine_info`."""

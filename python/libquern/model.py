@@ -13,14 +13,13 @@ from numpy.typing import NDArray
 
 from . import _header, request
 from ._library import Handle, as_dict, c_string, call, call_for_tokens, fill, library
+from ._names import FileName, locate
 from .errors import ArgumentError
 from .reply import Reply
 from .request import ChatOptions, Message, Options
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-FileName = str | os.PathLike[str]
 
 
 def _file_name(name: str, value: FileName | None) -> bytes | None:
@@ -30,6 +29,9 @@ def _file_name(name: str, value: FileName | None) -> bytes | None:
 class Model:
     """A model folder or GGUF file, loaded. Any number of threads may share it, and replies that are
     open at the same time are computed together.
+
+    `path` and `draft_model` may also be any name that the `quern` command takes, such as
+    "gemma4:e2b". A model that is missing is then downloaded.
 
     The options are those of `quern_engine_options`, with sizes in bytes. `chat_template` is Jinja
     source. With `tokenizer=False` the model takes and gives only token ids. `adapters` gives
@@ -62,7 +64,7 @@ class Model:
         fill(options, memory=memory, gpu_memory=gpu_memory, batch_rows=batch_rows)
         fill(options, bits=bits, kv_bits=kv_bits, cache_dir_limit=cache_dir_limit)
         options.cache_dir = _file_name("cache_dir", cache_dir)
-        options.draft_model = _file_name("draft_model", draft_model)
+        options.draft_model = None if draft_model is None else locate("draft_model", draft_model)
         options.no_mtp = not mtp
         listed = [
             _header.Adapter(c_string("adapters", name), _file_name("adapters", place))
@@ -75,7 +77,7 @@ class Model:
         text_options = _header.TokenizerOptions(ctypes.sizeof(_header.TokenizerOptions))
         fill(text_options, chat_template=chat_template)
 
-        file = _file_name("path", path)
+        file = locate("path", path)
         text = Handle("tokenizer", file, text_options) if tokenizer else None
         engine = Handle("engine", file, options)
         self._handles: tuple[Handle, Handle | None] | None = (engine, text)

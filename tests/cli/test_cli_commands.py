@@ -22,6 +22,7 @@ COMMANDS = [
     "run",
     "batch",
     "pull",
+    "path",
     "list",
     "rm",
     "info",

@@ -160,7 +160,7 @@ def test_a_shell_completes_commands_options_and_values(shell, prefix, options, t
     (tmp_path / "model.gguf").touch()
     expected = {f"quern {command} -": {*names, "--help"} for command, names in options.items()}
     expected |= {
-        "quern p": {"perplexity", "ps", "pull"},
+        "quern p": {"path", "perplexity", "ps", "pull"},
         "quern run --bits ": {"4", "8"},
         "quern run --device re": {"reference"},
         "quern run mo": {"model.gguf"},

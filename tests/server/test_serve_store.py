@@ -167,6 +167,9 @@ def test_the_models_of_ollama_are_used_in_place(quern, machine, server, test_dat
     assert "smol:latest" in listed.stdout and "from Ollama" in listed.stdout
     assert "me/tuned:v1 cannot be used: it has an ADAPTER" in listed.stderr
     assert "cut:1b cannot be used" in listed.stderr
+    found = quern("path", "smol")
+    assert weights.samefile(found.stdout.strip()) and "system prompt" in found.stderr
+    assert quern("path", "hf.co/org/smol-GGUF:Q4_1").stderr == ""
     assert json.loads(quern("info", "smol", "--json").stdout)["architecture"] == "llama"
 
     client = ollama_client(server)
