@@ -2,6 +2,7 @@
 
 #include "backends/cpu/cpu.h"
 #include "backends/reference/reference.h"
+#include "base/file.h"
 #include "base/numbers.h"
 #include "check/check.h"
 #ifdef QUERN_HAS_CUDA
@@ -57,10 +58,13 @@ static const struct kind {
     backend_opener *open;
     backend_opener *open_unasked; // for "auto"; or NULL
     bool is_gpu;
+    const char *node; // exists where Linux has a driver for such a GPU; or NULL
 } kinds[] = {
-    {"cuda", open_cuda, open_cuda, true},           {"metal", metal_open, metal_open, true},
-    {"vulkan", vulkan_open, vulkan_open_gpu, true}, {"cpu", cpu_open, cpu_open, false},
-    {"reference", reference_open, NULL, false},
+    {"cuda", open_cuda, open_cuda, true, "/dev/nvidiactl"},
+    {"metal", metal_open, metal_open, true, NULL},
+    {"vulkan", vulkan_open, vulkan_open_gpu, true, "/dev/dri/renderD128"},
+    {"cpu", cpu_open, cpu_open, false, NULL},
+    {"reference", reference_open, NULL, false, NULL},
 };
 
 static const struct kind *find_kind(const char *name, size_t length) {
@@ -118,11 +122,11 @@ enum status device_choose(const char *name, backend_opener *mock,
         return STATUS_OK;
     }
     if (mock)
-        choices[(*count)++] = (struct device_choice){{{mock, 0}}, 1, true};
+        choices[(*count)++] = (struct device_choice){{{mock, 0}}, 1, true, false};
     for (const struct kind *kind = kinds; kind < kinds + COUNT_OF(kinds); kind++)
         if (kind->open_unasked && !(mock && kind->is_gpu))
-            choices[(*count)++] =
-                (struct device_choice){{{kind->open_unasked, 0}}, 1, kind->is_gpu};
+            choices[(*count)++] = (struct device_choice){
+                {{kind->open_unasked, 0}}, 1, kind->is_gpu, kind->node && file_exists(kind->node)};
     return STATUS_OK;
 }
 

@@ -17,6 +17,7 @@ struct device_choice {
     struct card cards[CARD_LIMIT];
     int count;
     bool may_add; // further GPUs of the same kind, if the model needs them and none has a number
+    bool present; // the system shows such a GPU, so a failure to open it is worth a warning
 };
 
 // The choices to try for a name, in order. For "auto" or NULL, those are each kind of GPU and then

@@ -167,7 +167,7 @@ static enum status set_up(quern_embedder *embedder, const char *path,
         enum status status = try_device(embedder, options, choices[i].cards[0], loads, error);
         if (status == STATUS_OK)
             break;
-        bool absent = !setup->backend && status == STATUS_DEVICE;
+        bool absent = !setup->backend && status == STATUS_DEVICE && !choices[i].present;
         if (!setup->backend && status == STATUS_NUMERIC) // it failed its check
             status = error->status = STATUS_DEVICE;
         if (i + 1 == count ||

@@ -335,7 +335,8 @@ static enum status set_up(quern_engine *engine, const char *path,
                          name ? name : "cpu");
         if (i + 1 == count || !device_at_fault)
             return status;
-        if (!skipped_name && (name || failed_check || status != STATUS_DEVICE)) {
+        if (!skipped_name &&
+            (name || failed_check || choices[i].present || status != STATUS_DEVICE)) {
             skipped = *error;
             skipped_name = name ? name : "the GPU";
         }
