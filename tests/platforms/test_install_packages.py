@@ -21,7 +21,7 @@ def install(tmp_path):
     """Runs the script with nothing on the PATH but these mocks and plain text tools."""
 
     def run(mocks, *groups):
-        for tool in ("awk", "dirname", "env", "grep", "true", "echo"):
+        for tool in ("dirname", "env", "grep", "true", "echo"):
             (tmp_path / tool).symlink_to(shutil.which(tool))
         for name, body in mocks.items():
             (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
@@ -61,6 +61,51 @@ def test_without_sudo_it_goes_on_if_only_optional_packages_are_missing(install):
     result, calls = install(mocks, "build", "--optional", "vulkan")
     assert (result.returncode, calls) == (0, [])
     assert result.stderr.startswith("Going on without vulkan.")
+
+
+FEDORA = {
+    "uname": "echo Linux",
+    "id": "echo 1000",
+    "dnf": 'echo "dnf $*" >>"$LOG"; case $* in *glslc*) exit 1 ;; esac',
+    "rpm": 'case $3 in cmake | "pkgconfig(libavformat)" | glslc) exit 1 ;; esac',
+}
+ARCH = {
+    "uname": "echo Linux",
+    "id": "echo 1000",
+    "pacman": """case $1$2 in
+        -Tcmake | -Tffmpeg | -Tshaderc) exit 127 ;;
+        -S*) echo "pacman $*" >>"$LOG"; case $* in *shaderc*) exit 1 ;; esac ;;
+    esac""",
+}
+
+
+@pytest.mark.parametrize(
+    ("system", "command", "asked"),
+    [
+        (FEDORA, "dnf install", [" cmake pkgconfig(libavformat)", " glslc"]),
+        (ARCH, "pacman -S --needed", [" cmake ffmpeg", " shaderc"]),
+    ],
+    ids=["fedora", "arch"],
+)
+def test_an_optional_package_that_fails_keeps_no_other_out(install, system, command, asked):
+    result, calls = install(system | {"sudo": 'exec "$@"'}, "build", "--optional", "vulkan")
+    assert result.returncode == 0 and "Going on without vulkan." in result.stderr
+    for call, packages in zip(calls, asked, strict=True):
+        assert call.startswith(command) and call.endswith(packages)
+
+
+@pytest.mark.parametrize(
+    ("system", "command"),
+    [
+        (FEDORA, "dnf install cmake 'pkgconfig(libavformat)'"),
+        (ARCH, "pacman -Syu --needed cmake ffmpeg"),
+    ],
+    ids=["fedora", "arch"],
+)
+def test_without_sudo_other_systems_get_their_own_command(install, system, command):
+    result, calls = install(system)
+    assert (result.returncode, calls) == (1, [])
+    assert result.stderr.splitlines()[1:] == [f"  {command}"]
 
 
 def test_homebrew_installs_only_what_is_missing(install):
