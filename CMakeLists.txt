@@ -9,6 +9,7 @@ option(QUERN_CUDA "Build the CUDA back end when nvcc is found" ON)
 option(QUERN_TESTS "Build the tests" ON)
 option(QUERN_WERROR "Treat warnings as errors" OFF)
 option(QUERN_PORTABLE "Link the library's dependencies statically, to copy the build elsewhere" OFF)
+option(QUERN_BUNDLED "Build for the archive of `make dist`" OFF)
 set(QUERN_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined")
 set(QUERN_LIBFUZZER "" CACHE FILEPATH "libFuzzer's archive, to build tests/fuzz")
 

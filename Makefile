@@ -8,10 +8,9 @@ JOBS = $(shell getconf _NPROCESSORS_ONLN)
 
 # CUDA is compiled only for this machine's GPUs, from Turing on: "90", "86;89", or nothing.
 GPUS := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
-          | tr -d . | awk '$$1 + 0 >= 75' | sort -u | paste -sd ';' -)
-CUDA = $(if $(GPUS),ON,OFF)
-CONFIGURE = cmake -B $(BUILD) -G Ninja -DQUERN_CUDA=$(CUDA) \
-            $(if $(GPUS),'-DCMAKE_CUDA_ARCHITECTURES=$(GPUS)') $(CMAKE_OPTIONS)
+          | tr -d . | grep -xE '7[5-9]|[89].|[1-9][0-9]{2}' | sort -u | paste -sd ';' -)
+CUDA = AUTO
+CONFIGURE = tools/configure.sh $(BUILD) $(CUDA) '$(GPUS)' $(CMAKE_OPTIONS)
 # Some systems, such as Ubuntu 22.04, have no package of glslc.
 OPTIONAL = --optional $(if $(filter Darwin,$(shell uname)),metal,vulkan)
 VENV = build/venv
@@ -21,7 +20,7 @@ override MODEL := $(value MODEL)
 override PROMPT := $(value PROMPT)
 export MODEL PROMPT
 
-.PHONY: quern run installable install uninstall deb replicas test test-build lint clean
+.PHONY: quern run installable install uninstall deb dist replicas test test-build lint clean
 
 quern:
 	@tools/install_packages.sh build $(OPTIONAL)
@@ -29,6 +28,7 @@ quern:
 	@cmake --build $(BUILD) -j $(JOBS) --target quern
 
 run: quern
+	@[ ! -e $(BUILD)/no-cuda.txt ] || cat $(BUILD)/no-cuda.txt >&2
 	@$(BUILD)/quern run --bits 8 --max-tokens 512 -- "$$MODEL" "$$PROMPT" </dev/null || { \
 	  echo 'To run a model that is on this disk: make run MODEL=/path/to/folder-or-gguf' >&2; exit 1; }
 	@printf '\nFor real work, try Gemma 4 E2B:\n  $(BUILD)/quern run gemma4:e2b\n' >&2
@@ -45,6 +45,10 @@ uninstall:
 deb: installable
 	@tools/install_packages.sh deb
 	@cd $(BUILD) && cpack
+
+dist:
+	@tools/install_packages.sh build dist
+	@JOBS=$(JOBS) packaging/dist/build.sh $(BUILD)/dist $(CMAKE_OPTIONS)
 
 replicas: quern build/router/installed
 	@build/router/bin/python deploy/replicas.py "$$MODEL" --quern $(BUILD)/quern $(OPTIONS)
@@ -66,10 +70,10 @@ test: test-build
 
 lint: test-build
 	@tools/install_packages.sh lint
-	find include src apps tests bench examples -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' -o -name '*.cpp' \
+	find include src apps tests bench examples packaging -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' -o -name '*.cpp' \
 	  | xargs clang-format --dry-run -Werror
-	$(VENV)/bin/ruff format --check bench deploy python tests tools
-	$(VENV)/bin/ruff check bench deploy python tests tools
+	$(VENV)/bin/ruff format --check bench deploy packaging python tests tools
+	$(VENV)/bin/ruff check bench deploy packaging python tests tools
 	$(VENV)/bin/mypy
 	run-clang-tidy -p $(BUILD) -j $(JOBS) -quiet '\.c$$' >$(BUILD)/clang-tidy.log 2>&1 \
 	  || { grep -v -e '^clang-tidy' -e ' generated\.$$' $(BUILD)/clang-tidy.log; exit 1; }

@@ -13,4 +13,8 @@ endforeach()
 target_link_libraries(tools PRIVATE PkgConfig::JSON)
 
 add_executable(sessions sessions.c)
-target_link_libraries(sessions PRIVATE quern::static)
+if(TARGET quern::static) # the release archive has only the shared library
+  target_link_libraries(sessions PRIVATE quern::static)
+else()
+  target_link_libraries(sessions PRIVATE quern::quern)
+endif()

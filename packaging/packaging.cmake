@@ -8,7 +8,13 @@ include(packaging/libraries.cmake)
 set(generated ${CMAKE_BINARY_DIR}/generated)
 
 install(TARGETS quern)
-install(TARGETS quern_shared quern_archive EXPORT quern)
+set(libraries quern_shared)
+if(QUERN_BUNDLED) # libquern.a would need the static libraries of the machine that built it
+  include(packaging/dist/dist.cmake)
+else()
+  list(APPEND libraries quern_archive)
+endif()
+install(TARGETS ${libraries} EXPORT quern)
 install(FILES include/quern.h TYPE INCLUDE)
 install(FILES LICENSE TYPE DOC RENAME copyright)
 install(FILES README.md TYPE DOC)
@@ -51,6 +57,6 @@ describe(zsh _quern ${CMAKE_INSTALL_DATADIR}/zsh/site-functions)
 describe(fish quern.fish ${CMAKE_INSTALL_DATADIR}/fish/vendor_completions.d)
 
 add_custom_target(installable ALL DEPENDS ${described})
-add_dependencies(installable quern quern_shared quern_archive)
+add_dependencies(installable quern ${libraries})
 
 include(packaging/deb.cmake)

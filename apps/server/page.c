@@ -2,6 +2,7 @@
 
 #include "base/file.h"
 #include "base/numbers.h"
+#include "store/paths.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -39,10 +40,13 @@ static bool is_font(const char *name) {
 // The file's path is `start` and then `end`. False if it is not installed.
 static bool serve_library(struct exchange *exchange, const char *type, const char *start,
                           const char *end) {
-    char path[sizeof QUERN_JAVASCRIPT_DIR + 80];
-    snprintf(path, sizeof path, "%s/%s%s", QUERN_JAVASCRIPT_DIR, start, end);
+    const char *chosen = environment_text("QUERN_JAVASCRIPT_DIR");
+    const char *folder = chosen ? chosen : QUERN_JAVASCRIPT_DIR;
+    struct path path;
+    struct error error;
     exchange->content_type = type;
-    return file_read_all(path, LIBRARY_LIMIT, &exchange->out, &(struct error){0}) == STATUS_OK;
+    return path_format(&path, &error, "%s/%s%s", folder, start, end) == STATUS_OK &&
+           file_read_all(path.text, LIBRARY_LIMIT, &exchange->out, &error) == STATUS_OK;
 }
 
 void page_serve(struct exchange *exchange) {

@@ -50,6 +50,9 @@ endforeach()
 # No contraction, as in C: a function inlined into two kernels must give both the same bits.
 set(cuda_flags -std=c++17 -O2 --fmad=false -I${CMAKE_SOURCE_DIR}/src
     -Xcompiler=-fPIC,-fvisibility=hidden,-fno-exceptions,-fno-threadsafe-statics)
+if(CMAKE_CUDA_HOST_COMPILER)
+  list(APPEND cuda_flags -ccbin ${CMAKE_CUDA_HOST_COMPILER})
+endif()
 if(QUERN_WERROR)
   list(APPEND cuda_flags --Werror=all-warnings)
 endif()
