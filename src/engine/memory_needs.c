@@ -11,14 +11,13 @@ uint64_t memory_host_budget(const struct memory_options *options) {
     return options->memory ? options->memory : system_free_memory();
 }
 
-void memory_set_batch(struct plan_limits *limits, const struct backend *backend,
-                      const struct memory_options *options, int rows) {
+void memory_set_batch(struct plan_limits *limits, const struct memory_options *options, int rows) {
     int parallel = options->parallel ? options->parallel : DEFAULT_PARALLEL;
     limits->rows[ROWS_ALL] = MIN(rows, limits->context);
     limits->rows[ROWS_OUTPUT] =
         MIN(options->outputs ? options->outputs : MAX(parallel, 16), limits->rows[ROWS_ALL]);
     // Every running sequence has a row in each step that decodes.
-    limits->sequences = MIN(MIN(parallel, limits->rows[ROWS_OUTPUT]), backend->repeatable_rows);
+    limits->sequences = MIN(parallel, limits->rows[ROWS_OUTPUT]);
 }
 
 // Binary search for the longest sequence whose pages fit the KV limit.

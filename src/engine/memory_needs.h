@@ -48,8 +48,7 @@ static inline int memory_split_context(const struct memory_options *options) {
 }
 
 uint64_t memory_host_budget(const struct memory_options *options);
-void memory_set_batch(struct plan_limits *limits, const struct backend *backend,
-                      const struct memory_options *options, int rows);
+void memory_set_batch(struct plan_limits *limits, const struct memory_options *options, int rows);
 // Adds the drafter's scratch, and sets aside a cache for it that is enough for most conversations.
 void memory_fit_drafter(struct backend *backend, const struct memory_options *options,
                         struct memory_plan *plan);

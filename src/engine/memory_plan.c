@@ -40,7 +40,7 @@ static bool fit_batch(struct backend *backend, const struct program *program,
     bool streams = needs->slot_bytes;
     int rows = streams ? MAX(backend->preferred_rows, STREAMING_ROWS) : backend->preferred_rows;
     for (rows = options->rows ? options->rows : rows;; rows /= 2) {
-        memory_set_batch(&plan->limits, backend, options, rows);
+        memory_set_batch(&plan->limits, options, rows);
         plan->scratch_bytes = backend->functions->plan_size(backend, program, &plan->limits);
         if (options->drafter)
             memory_fit_drafter(backend, options, plan);

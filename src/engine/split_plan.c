@@ -366,8 +366,7 @@ static enum status try_placement(struct trial *trial, struct memory_plan *plan,
     *plan = (struct memory_plan){.limits.context =
                                      options->context ? options->context : options->model_context,
                                  .media_kv_share = 1};
-    memory_set_batch(&plan->limits, trial->gpus[0], options,
-                     options->rows ? options->rows : trial->rows);
+    memory_set_batch(&plan->limits, options, options->rows ? options->rows : trial->rows);
     choose_layers(trial, plan);
     enum status status = fit(trial, plan, error);
     pipeline_free(&trial->split);

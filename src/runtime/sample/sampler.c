@@ -182,8 +182,7 @@ static int append_scored(const struct sampler *sampler, const struct sampler_row
 }
 
 // The cap can round different logits to one; the raw ones then decide, as they do on the device.
-static int by_rank(const void *left, const void *right) {
-    const struct scored_token *a = left, *b = right;
+static int by_rank(const struct scored_token *a, const struct scored_token *b) {
     if (a->logit != b->logit)
         return a->logit > b->logit ? -1 : 1;
     if (a->raw != b->raw)
@@ -195,6 +194,21 @@ static void swap(struct scored_token *a, struct scored_token *b) {
     struct scored_token held = *a;
     *a = *b;
     *b = held;
+}
+
+// Insertion sort, since the device's candidates come in order but for those that are adjusted.
+static void sort_by_rank(struct scored_token *scored, int count) {
+    for (int i = 1; i < count; i++)
+        for (int at = i; at && by_rank(&scored[at], &scored[at - 1]) < 0; at--)
+            swap(&scored[at], &scored[at - 1]);
+}
+
+// How many sorted tokens it takes for their weights to reach `target`, at least one.
+static int count_best(const struct scored_token *sorted, int count, double target) {
+    int kept = 1;
+    while (kept < count && (target -= sorted[kept - 1].weight) > 0)
+        kept++;
+    return kept;
 }
 
 // Weighted quickselect, for top-k (every weight is 1) and top-p. Moves the best tokens to the front
@@ -237,7 +251,7 @@ static int top_of_candidates(const struct sampler *sampler, const struct sampler
             append_scored(sampler, row, count, row->candidates[i].token, row->candidates[i].logit);
     if (count < wanted)
         return 0;
-    keep_best(row->scratch, count, wanted);
+    sort_by_rank(row->scratch, count);
     const struct candidate *last = &row->candidates[known - 1];
     struct scored_token bound = {last->token, last->logit, capped(sampler, last->logit), 1};
     return by_rank(&row->scratch[wanted - 1], &bound) <= 0 ? wanted : 0;
@@ -278,8 +292,9 @@ static int32_t draw(const struct sampling *sampling, struct scored_token *scored
     if (!count)
         return -1;
     // The candidates and the whole row give these in different orders, but must give the same draw.
-    if (count <= CANDIDATE_LIMIT)
-        qsort(scored, (size_t)count, sizeof *scored, by_rank);
+    bool sorts = count <= CANDIDATE_LIMIT;
+    if (sorts)
+        sort_by_rank(scored, count);
     if (count == 1)
         return scored[0].token;
     float largest = -INFINITY;
@@ -287,8 +302,10 @@ static int32_t draw(const struct sampling *sampling, struct scored_token *scored
         largest = MAX(largest, scored[i].logit);
     for (int i = 0; i < count; i++)
         scored[i].weight = logits_exp((scored[i].logit - largest) / sampling->temperature);
-    if (sampling->top_p < 1)
-        count = keep_best(scored, count, sampling->top_p * total_weight(scored, count));
+    if (sampling->top_p < 1) {
+        double nucleus = sampling->top_p * total_weight(scored, count);
+        count = sorts ? count_best(scored, count, nucleus) : keep_best(scored, count, nucleus);
+    }
     int kept = 0;
     for (int i = 0; i < count; i++)
         if (scored[i].weight >= sampling->min_p && scored[i].weight > 0)

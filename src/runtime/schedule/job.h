@@ -77,7 +77,7 @@ struct job {
     bool restarted;                  // it ran out of pages while alone, and started again
     int delivered;                   // rows that the logits hook has had
     int overtaken;                   // times that a later job was admitted first
-    bool considered;                 // for prefill rows in this step
+    bool considered;                 // for a row to decode, or later for prefill, in this step
     double stalled_since;            // when it first lacked memory that callers have reserved; or 0
 };
 

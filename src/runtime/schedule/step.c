@@ -7,7 +7,6 @@
 #include "runtime/schedule/media_memory.h"
 
 #include <assert.h>
-#include <string.h>
 
 // Where prefills and decodes share a batch, the prefills get at most this fraction of its rows.
 enum { SHARED_STEP_DIVISOR = 4 };
@@ -64,13 +63,30 @@ static void schedule_rows(struct scheduler *scheduler, struct job *job, int most
     job->outputs = outputs;
 }
 
-// Returns how many jobs are decoding.
+static void fail_step(struct scheduler *scheduler, const struct error *error) {
+    for (struct job *job = scheduler->running; job; job = job->next) {
+        if (job->rows)
+            job_fail(job, error);
+        job->rows = 0;
+    }
+}
+
+// Gives a row to each decoding job that has not had its turn in this step, as far as there are
+// rows, and then adds drafts. Returns how many jobs got a row.
 static int schedule_decodes(struct scheduler *scheduler, int rows_left[ROW_SET_COUNT]) {
     int before = rows_left[ROWS_ALL];
-    for (struct job *job = scheduler->running; job; job = job->next)
-        if (may_run(scheduler, job) && job_is_decoding(job))
+    for (struct job *job = scheduler->running; job && rows_left[ROWS_ALL]; job = job->next) {
+        if (!job->considered && may_run(scheduler, job) && job_is_decoding(job))
             schedule_rows(scheduler, job, 1, rows_left);
-    return before - rows_left[ROWS_ALL];
+        job->considered = true;
+    }
+    int decoding = before - rows_left[ROWS_ALL];
+    struct error error;
+    if (speculation_add_drafts(&scheduler->speculation, scheduler->running, decoding,
+                               scheduler_draft_limit(scheduler, decoding), rows_left,
+                               &error) != STATUS_OK)
+        fail_step(scheduler, &error);
+    return decoding;
 }
 
 // Of the prompts not yet considered in this step, the one with the fewest tokens left; or NULL.
@@ -114,7 +130,7 @@ static void schedule_prefills(struct scheduler *scheduler, bool decoding,
     scheduler->decode_steps = 0;
     int share = rows_left[oldest->hooks.logits ? ROWS_OUTPUT : ROWS_ALL];
     schedule_rows(scheduler, oldest, DIVIDE_UP(share, 2), rows_left);
-    for (struct job *job; (job = shortest_prompt(scheduler));) {
+    for (struct job *job; rows_left[ROWS_ALL] && (job = shortest_prompt(scheduler));) {
         job->considered = true;
         if (job->end == JOB_RUNNING && (job->rows || !shares_prefix_in_flight(scheduler, job)))
             schedule_rows(scheduler, job, rows_left[ROWS_ALL], rows_left);
@@ -132,14 +148,6 @@ static enum status execute(struct scheduler *scheduler, struct executor *executo
     enum status status = executor_run(executor, error);
     scheduler->stats.experts = expert_offload_counts(scheduler->experts);
     return status;
-}
-
-static void fail_step(struct scheduler *scheduler, const struct error *error) {
-    for (struct job *job = scheduler->running; job; job = job->next) {
-        if (job->rows)
-            job_fail(job, error);
-        job->rows = 0;
-    }
 }
 
 static void take_results(struct scheduler *scheduler, struct executor *executor, struct job *job) {
@@ -229,25 +237,34 @@ static void run_own_step(struct scheduler *scheduler, struct job *job) {
     executor_free(&wide);
 }
 
+// Runs the decodes in batches of up to `most` rows. Returns how many jobs decoded.
+static int run_decodes(struct scheduler *scheduler, int most) {
+    for (int decoding = 0;;) {
+        int rows_left[ROW_SET_COUNT] = {most, scheduler->executor->limits.rows[ROWS_OUTPUT]};
+        int count = schedule_decodes(scheduler, rows_left);
+        run_batch(scheduler, scheduler->executor);
+        decoding += count;
+        if (count < most)
+            return decoding;
+    }
+}
+
 // A generated row has the same bits whatever its neighbours only in batches of up to
-// `repeatable_rows`. Where a full batch is larger, as on a GPU, the decodes run as one batch and
-// the prefills as the next.
+// `repeatable_rows`. Where a full batch is larger, as on a GPU, the decodes run in batches of their
+// own, and the prefills in the next.
 void scheduler_step(struct scheduler *scheduler) {
     const int *limits = scheduler->executor->limits.rows;
-    int repeatable = scheduler->executor->backend->repeatable_rows;
-    int rows_left[ROW_SET_COUNT] = {MIN(limits[ROWS_ALL], repeatable), limits[ROWS_OUTPUT]};
-    int decoding = schedule_decodes(scheduler, rows_left);
-    struct error error;
-    if (speculation_add_drafts(&scheduler->speculation, scheduler->running, decoding,
-                               scheduler_draft_limit(scheduler, decoding), rows_left,
-                               &error) != STATUS_OK)
-        fail_step(scheduler, &error);
+    int repeatable = scheduler->executor->backend->repeatable_rows, decoding;
+    int rows_left[ROW_SET_COUNT] = {limits[ROWS_ALL], limits[ROWS_OUTPUT]};
+    for (struct job *job = scheduler->running; job; job = job->next)
+        job->considered = false;
     if (repeatable < limits[ROWS_ALL]) {
-        run_batch(scheduler, scheduler->executor);
-        memcpy(rows_left, limits, sizeof rows_left);
-    } else if (decoding) {
-        rows_left[ROWS_ALL] =
-            MIN(rows_left[ROWS_ALL], DIVIDE_UP(limits[ROWS_ALL], SHARED_STEP_DIVISOR));
+        decoding = run_decodes(scheduler, repeatable);
+    } else {
+        decoding = schedule_decodes(scheduler, rows_left);
+        if (decoding)
+            rows_left[ROWS_ALL] =
+                MIN(rows_left[ROWS_ALL], DIVIDE_UP(limits[ROWS_ALL], SHARED_STEP_DIVISOR));
     }
     schedule_prefills(scheduler, decoding, rows_left);
     run_batch(scheduler, scheduler->executor);

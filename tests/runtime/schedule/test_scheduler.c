@@ -64,6 +64,65 @@ static void an_answer_is_the_same_alone_and_among_others(void **state) {
     quern_engine_close(engine);
 }
 
+enum { CROWD = 150, CROWD_PROMPT = 3, CROWD_BATCH = 64 };
+static struct backend_functions unwatched;
+static int most_decoding;
+
+static enum status watch_decodes(struct plan *plan, const struct batch *batch,
+                                 struct candidate *candidates, struct error *error) {
+    for (int row = 0; row < batch->rows[ROWS_ALL]; row++)
+        if (batch->positions[row] >= CROWD_PROMPT)
+            most_decoding = MAX(most_decoding, batch->rows[ROWS_ALL]);
+    return unwatched.run(plan, batch, candidates, error);
+}
+
+struct crowd {
+    quern_session *sessions[CROWD];
+    quern_request requests[CROWD];
+};
+
+// On the scheduler's thread, so that all arrive in one step.
+static int start_crowd(void *context, size_t position, const float *logits) {
+    (void)position, (void)logits;
+    struct crowd *crowd = context;
+    for (int i = 0; i < CROWD; i++)
+        client_start(crowd->sessions[i], &crowd->requests[i]);
+    return 0;
+}
+
+static void more_requests_decode_than_a_repeatable_batch_holds(void **state) {
+    (void)state;
+    static int32_t prompts[CROWD][CROWD_PROMPT];
+    static struct crowd crowd;
+    quern_engine *engine =
+        client_engine(model, (quern_engine_options){.batch_rows = 512, .parallel = CROWD});
+    struct backend *backend = engine->executor.backend;
+    struct backend_functions watched = unwatched = *backend->functions;
+    watched.run = watch_decodes;
+    backend->functions = &watched;
+    backend->repeatable_rows = CROWD_BATCH;
+    for (int i = 0; i < CROWD; i++) {
+        client_random_tokens((uint64_t)i, prompts[i], CROWD_PROMPT);
+        crowd.requests[i] = client_request(engine, prompts[i], CROWD_PROMPT, 5);
+        crowd.requests[i].no_draft = 1;
+        crowd.sessions[i] = client_session(engine);
+    }
+    quern_error error;
+    quern_session *starter = client_session(engine);
+    ASSERT_OK(quern_session_logits(starter, prompts[0], 1, 0, start_crowd, &crowd, &error));
+    for (int i = 0; i < CROWD; i++) {
+        struct answer answer, alone = ask_cold(crowd.requests[i]);
+        ASSERT_OK(client_read(crowd.sessions[i], &answer, &error));
+        assert_same_answer(&answer, &alone);
+        quern_session_close(crowd.sessions[i]);
+    }
+    assert_int_equal(most_decoding, CROWD_BATCH);
+    // The starter's, one for all the prompts, and three batches for each further token.
+    assert_int_equal(client_stats(engine).steps, 2 + 4 * DIVIDE_UP(CROWD, CROWD_BATCH));
+    quern_session_close(starter);
+    quern_engine_close(engine);
+}
+
 static void a_full_kv_cache_makes_requests_wait(void **state) {
     (void)state;
     quern_engine *engine = client_smallest_engine(model, 512, 64);
@@ -357,6 +416,7 @@ static void a_count_without_its_list_is_refused(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(an_answer_is_the_same_alone_and_among_others),
+        cmocka_unit_test(more_requests_decode_than_a_repeatable_batch_holds),
         cmocka_unit_test(a_full_kv_cache_makes_requests_wait),
         cmocka_unit_test(a_second_turn_computes_only_its_new_tokens),
         cmocka_unit_test(rewind_points_outlast_memory_pressure),
