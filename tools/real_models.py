@@ -78,9 +78,14 @@ def mean_kl(logits: Floats, expected: Floats, floor: float = -np.inf) -> float:
 
 
 def llama_cpp_kl(
-    programs: Path, model: Path, tokens: list[int], expected: Floats, *options: str
+    programs: Path,
+    model: Path,
+    tokens: list[int],
+    expected: Floats,
+    *options: str,
+    statistic: str = "Mean",
 ) -> float:
-    """llama-perplexity's mean KL from `expected`, the rows of the second half but the last."""
+    """llama-perplexity's KL from `expected`, the rows of the second half but the last."""
     with tempfile.NamedTemporaryFile() as base:
         base.write(b"_logits_" + struct.pack("<3i", len(tokens), expected.shape[1], 1))
         base.write(np.array(tokens, "<i4").tobytes())
@@ -91,5 +96,10 @@ def llama_cpp_kl(
         base.flush()
         command = [programs / "llama-perplexity", "-m", model, "-c", len(tokens), "-b", len(tokens)]
         command += ["--kl-divergence-base", base.name, "--kl-divergence", *options]
-        result = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
-    return float(re.findall(r"Mean +KLD: +(\S+)", result.stdout + result.stderr)[0])
+        for _ in range(30):  # on a busy machine it may exit before its log is written out
+            done = subprocess.run(
+                list(map(str, command)), capture_output=True, text=True, check=True
+            )
+            if found := re.search(rf"{statistic} +KLD: +(\S+)\s", done.stdout + done.stderr):
+                return float(found[1])
+    raise RuntimeError(f"llama-perplexity gave no KL divergence:\n{done.stderr[-2000:]}")

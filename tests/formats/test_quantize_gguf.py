@@ -63,7 +63,7 @@ def merged_as_by_the_converter(tensors, names):
 # The converter writes these, but for such models llama.cpp does not use them.
 UNUSED_KEYS = {
     "moe|next|exp": "feed_forward_length",
-    "nemotron": r"rope\..*|attention.layer_norm_epsilon|expert_group.*",
+    "nemotron": r"rope\..*|expert_group.*",
     "phi(3-window|4-q8)": "rope.scaling.original_context_length",
     "qwen": "full_attention_interval",
 }

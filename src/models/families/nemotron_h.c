@@ -234,6 +234,7 @@ static void write_gguf(struct config_writer *writer) {
     }
     writer_decoder(writer, types[config->experts > 0].gguf,
                    WRITES_SQUARED_RELU | WRITES_DENSE_LAYERS | WRITES_EXPERT_NORM);
+    gguf_put_float(writer->keys, ".attention.layer_norm_epsilon", config->norm_epsilon);
     writer_scan(writer, own->heads, own->head_size, own->groups, own->state_size, own->taps);
     if (!config->experts)
         return;
