@@ -18,7 +18,7 @@ from real_models import llama_cpp_kl
 from synthetic.catalog import CONVERTED_MODELS, FLOAT_MODELS
 from synthetic.tiny import VOCABULARY, YARN, TinyModel
 
-BOUND = 0.002
+BOUND = 0.001
 # llama-perplexity scores the second half, and wants at least 100 rows.
 TOKENS: list[int] = np.random.RandomState(0).randint(VOCABULARY, size=256).tolist()
 

@@ -15,7 +15,7 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.utils import load_model
 
-from synthetic.catalog import FLOAT_MODELS
+from synthetic.catalog import CONVERTED_MODELS, FLOAT_MODELS
 from synthetic.families.gemma3 import SMALL_GEMMA3
 from synthetic.families.qwen3 import SMALL_QWEN3
 from synthetic.tiny import TOKENS, YARN, TinyModel
@@ -33,6 +33,8 @@ MODELS = {name: FLOAT_MODELS[name] for name in NAMES.split()} | {
     "gpt-oss": TinyModel(FLOAT_MODELS["gpt-oss"].config | {"rope_scaling": YARN}),
     "qwen3-saved-again": replace(SMALL_QWEN3, respelled=NEW_ROPE),
 }
+HYBRIDS = "qwen3.5 qwen3.5-moe qwen3-next lfm2 lfm2-moe nemotron-h nemotron-h-moe"
+MODELS |= {name: CONVERTED_MODELS[f"mlx-{name}-4bit"][0] for name in HYBRIDS.split()}
 
 
 def worst_row_error(quern: str, name: str, bits: int, scratch: Path) -> float:

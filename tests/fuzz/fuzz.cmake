@@ -13,7 +13,7 @@ if(QUERN_LIBFUZZER)
   if(CMAKE_C_COMPILER_ID STREQUAL Clang)
     file(GLOB_RECURSE parser_sources src/api/*.c src/engine/*.c
          src/formats/*.c src/media/*.c src/models/*.c src/program/*.c
-         src/text/*.c apps/server/*.c)
+         src/tensor/gather.c src/tensor/unpack*.c src/text/*.c apps/server/*.c)
     set_property(SOURCE ${parser_sources} APPEND PROPERTY COMPILE_OPTIONS -fsanitize=fuzzer-no-link)
     target_compile_definitions(quern_static PRIVATE FUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION)
   endif()

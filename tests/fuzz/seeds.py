@@ -49,10 +49,17 @@ def safetensors():
     yield (struct.pack("<Q", len(header)) + header + bytes(4),)
 
 
+def gguf_head(path):
+    data = path.read_bytes()[:32768]
+    return data[: max(data.rfind(b".weight"), data.rfind(b".bias")) + 128]
+
+
 def gguf():
-    for path in sorted(FIXTURES.rglob("*.gguf")):
-        data = path.read_bytes()[:32768]
-        yield (data[: max(data.rfind(b".weight"), data.rfind(b".bias")) + 128],)
+    yield from ((gguf_head(path),) for path in sorted(FIXTURES.rglob("*.gguf")))
+    # No fixture has Q2_0 or F8_E4M3. A matrix's type follows its name, its rank and two sizes.
+    head, name = gguf_head(FIXTURES / "models/gguf-llama-small-types/model.gguf"), b"attn_k.weight"
+    at = head.index(name) + len(name) + 20
+    yield from ((head[:at] + struct.pack("<I", kind) + head[at + 4 :],) for kind in (42, 43))
     tokens = ["<unk>", "<s>", "</s>", "<0x0A>", "a", "b", "ab", "▁", "▁a", "Ġ", "Ġa", "<think>"]
     for model, pre in ("llama", ""), ("gemma4", ""), ("gpt2", "qwen2"), ("gpt2", "llama-bpe"):
         values = {
@@ -75,6 +82,9 @@ def config():
     sampling = {"eos_token_id": [1, 2], "temperature": 0.7, "top_k": 5, "top_p": 0.9}
     for folder in FOLDERS:
         yield (folder / "config.json").read_text(), str(folder.relative_to(FIXTURES)), sampling
+    gptq = json.loads((FIXTURES / "models/gptq-llama-act-order/config.json").read_text())
+    gptq["quantization_config"]["checkpoint_format"] = "gptq_v2"
+    yield gptq, "models/gptq-llama-act-order"
     for forms in json.loads((ROOT / "tests/formats/configs.json").read_text()).values():
         yield forms["written"], "models/mlx-gemma3-4bit"
 
@@ -259,9 +269,9 @@ def ollama():
 SERVER = "apps/server/request*.c apps/server/protocols/common.c apps/server/protocols"
 # Each target's dictionary is the short strings in these sources.
 TARGETS = {
-    safetensors: "src/formats/catalog.c src/formats/catalog_safetensors.c",
+    safetensors: "src/formats/catalog.c src/formats/catalog_safetensors.c src/formats/quant*.c",
     gguf: "src/formats/*gguf.c src/engine/tokenizer_gguf.c src/text/tokenizer/from_lists.c",
-    config: "src/models/config/*.c src/models/families/**/*.c",
+    config: "src/formats/quantization_config.c src/models/config/*.c src/models/families/**/*.c",
     tokenizer: "src/text/tokenizer/*json*.c src/engine/tokenizer_folder.c",
     jinja: "src/text/jinja/*.c src/text/chat/*.c",
     schema: "src/text/grammar/*.c",

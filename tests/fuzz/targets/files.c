@@ -33,9 +33,12 @@ static void generate(const char *path, const quern_engine_options *options) {
     quern_engine_close(engine);
 }
 
-// Running a model takes far longer than refusing one, so only some inputs get that far.
+static uint64_t choice_of(const struct input *input) {
+    return digest_of(input->whole.data, input->whole.length).low;
+}
+
 static void load_model(const char *path, const struct input *input) {
-    uint64_t choice = digest_of(input->whole.data, input->whole.length).low;
+    uint64_t choice = choice_of(input);
     quern_engine_options options = {.size = sizeof options,
                                     .device = choice >> 63 ? "reference" : "cpu",
                                     .memory = 256 << 20,
@@ -47,6 +50,7 @@ static void load_model(const char *path, const struct input *input) {
     if (!fuzz_worked(quern_engine_plan(path, &options, &info, &error), error.message))
         return;
     quern_free(info);
+    // Running a model takes far longer than refusing one, so only some inputs get that far.
     if (choice % RUN_ONE_IN == 0)
         generate(path, &options);
 }
@@ -75,15 +79,46 @@ static void use_tokenizer(const char *path, struct part text) {
     quern_tokenizer_close(tokenizer);
 }
 
-// Puts the file of a tiny model into the folder. False if the input names no such model.
-static bool borrow(struct part model, const char *name) {
-    char path[PATH_MAX], source[PATH_MAX];
+// False if the input names no tiny model that has this file.
+static bool find_fixture(struct part model, const char *name, char source[PATH_MAX]) {
+    char path[PATH_MAX];
     snprintf(path, sizeof path, "tests/fixtures/%.100s/%s", model.data, name);
-    return !strchr(model.data, '.') && realpath(path, source) &&
+    return !strstr(model.data, "..") && realpath(path, source);
+}
+
+// Puts that file into the folder.
+static bool borrow(struct part model, const char *name) {
+    char source[PATH_MAX];
+    return find_fixture(model, name, source) &&
            !symlink(source, fuzz_write(name, (struct part){0}));
 }
 
-// HEADER, the fixture whose config it gets, INDEX. Without a fixture, the input is the whole file.
+// Zeros would not do: they are no valid order of columns, for one.
+static void append_weights(struct buffer *file, struct part model) {
+    char source[PATH_MAX];
+    if (!find_fixture(model, "model.safetensors", source))
+        return;
+    struct buffer whole = {0};
+    uint64_t header;
+    fuzz_read(source, &whole);
+    memcpy(&header, whole.data, sizeof header);
+    buffer_append(file, whole.data + sizeof header + header, whole.length - sizeof header - header);
+    buffer_free(&whole);
+}
+
+// For half of the inputs that run, overwrites from one to very many of the bytes from `first` on.
+static void damage(struct buffer *file, size_t first, const struct input *input) {
+    uint64_t random = choice_of(input);
+    if (random % (2 * RUN_ONE_IN) || first == file->length)
+        return;
+    for (int left = 1 << random_next(&random) % 18; left > 0; left--) {
+        uint64_t drawn = random_next(&random);
+        file->data[first + (drawn >> 8) % (file->length - first)] = (char)drawn;
+    }
+}
+
+// HEADER, the fixture whose config and weights it gets, INDEX. Without a fixture, the input is the
+// whole file.
 void fuzz_safetensors(const struct input *input) {
     const char *folder = fuzz_empty_folder();
     if (!borrow(input->parts[1], "config.json")) {
@@ -95,6 +130,8 @@ void fuzz_safetensors(const struct input *input) {
     struct buffer file = {0};
     buffer_append(&file, &(uint64_t){input->parts[0].length}, sizeof(uint64_t));
     buffer_append(&file, input->parts[0].data, input->parts[0].length);
+    append_weights(&file, input->parts[1]);
+    damage(&file, sizeof(uint64_t) + input->parts[0].length, input);
     EXPECT(!truncate(fuzz_write("model.safetensors", (struct part){file.data, file.length}),
                      (off_t)(file.length + WEIGHT_BYTES)));
     buffer_free(&file);
@@ -102,12 +139,20 @@ void fuzz_safetensors(const struct input *input) {
     load_model(folder, input);
 }
 
-// The start of the file. Zeros follow it, unless its last byte is '$'.
+// The start of the file. Zeros follow it, and perhaps some noise, unless its last byte is '$'.
 void fuzz_gguf(const struct input *input) {
     static const char text[] = "a b\n<s>é 12 ab</s>";
-    const char *folder = fuzz_empty_folder(), *path = fuzz_write("model.gguf", input->whole);
     size_t length = input->whole.length;
-    if (length && input->whole.data[length - 1] != '$')
+    bool padded = length && input->whole.data[length - 1] != '$';
+    struct buffer file = {0};
+    buffer_append(&file, input->whole.data, length);
+    if (padded && choice_of(input) % RUN_ONE_IN == 0)
+        EXPECT(buffer_extend(&file, WEIGHT_BYTES / 2));
+    damage(&file, length, input);
+    const char *folder = fuzz_empty_folder();
+    const char *path = fuzz_write("model.gguf", (struct part){file.data, file.length});
+    buffer_free(&file);
+    if (padded)
         EXPECT(!truncate(path, (off_t)(length + WEIGHT_BYTES)));
     load_model(folder, input);
     use_tokenizer(folder, (struct part){text, strlen(text)});
