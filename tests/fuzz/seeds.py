@@ -55,11 +55,14 @@ def gguf_head(path):
 
 
 def gguf():
-    yield from ((gguf_head(path),) for path in sorted(FIXTURES.rglob("*.gguf")))
+    for path in sorted(FIXTURES.rglob("*.gguf")):
+        yield (gguf_head(path),)
+        if re.search("-type|fp4", path.parent.name):  # these must run, for their decoders
+            yield from ((gguf_head(path) + bytes(i) + b"!",) for i in range(3))
     # No fixture has Q2_0 or F8_E4M3. A matrix's type follows its name, its rank and two sizes.
     head, name = gguf_head(FIXTURES / "models/gguf-llama-small-types/model.gguf"), b"attn_k.weight"
     at = head.index(name) + len(name) + 20
-    yield from ((head[:at] + struct.pack("<I", kind) + head[at + 4 :],) for kind in (42, 43))
+    yield from ((head[:at] + struct.pack("<I", kind) + head[at + 4 :] + b"!",) for kind in (42, 43))
     tokens = ["<unk>", "<s>", "</s>", "<0x0A>", "a", "b", "ab", "▁", "▁a", "Ġ", "Ġa", "<think>"]
     for model, pre in ("llama", ""), ("gemma4", ""), ("gpt2", "qwen2"), ("gpt2", "llama-bpe"):
         values = {

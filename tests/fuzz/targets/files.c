@@ -37,10 +37,17 @@ static uint64_t choice_of(const struct input *input) {
     return digest_of(input->whole.data, input->whole.length).low;
 }
 
+// Running a model takes far longer than refusing one, so only some inputs get that far. A seed can
+// ask for it, by ending in '!'.
+static bool is_to_run(const struct input *input) {
+    struct part whole = input->whole;
+    return choice_of(input) % RUN_ONE_IN == 0 ||
+           (whole.length && whole.data[whole.length - 1] == '!');
+}
+
 static void load_model(const char *path, const struct input *input) {
-    uint64_t choice = choice_of(input);
     quern_engine_options options = {.size = sizeof options,
-                                    .device = choice >> 63 ? "reference" : "cpu",
+                                    .device = choice_of(input) >> 63 ? "reference" : "cpu",
                                     .memory = 256 << 20,
                                     .threads = 1,
                                     .batch_rows = 4,
@@ -50,8 +57,7 @@ static void load_model(const char *path, const struct input *input) {
     if (!fuzz_worked(quern_engine_plan(path, &options, &info, &error), error.message))
         return;
     quern_free(info);
-    // Running a model takes far longer than refusing one, so only some inputs get that far.
-    if (choice % RUN_ONE_IN == 0)
+    if (is_to_run(input))
         generate(path, &options);
 }
 
@@ -109,7 +115,7 @@ static void append_weights(struct buffer *file, struct part model) {
 // For half of the inputs that run, overwrites from one to very many of the bytes from `first` on.
 static void damage(struct buffer *file, size_t first, const struct input *input) {
     uint64_t random = choice_of(input);
-    if (random % (2 * RUN_ONE_IN) || first == file->length)
+    if (!is_to_run(input) || random_next(&random) % 2 || first == file->length)
         return;
     for (int left = 1 << random_next(&random) % 18; left > 0; left--) {
         uint64_t drawn = random_next(&random);
@@ -146,7 +152,7 @@ void fuzz_gguf(const struct input *input) {
     bool padded = length && input->whole.data[length - 1] != '$';
     struct buffer file = {0};
     buffer_append(&file, input->whole.data, length);
-    if (padded && choice_of(input) % RUN_ONE_IN == 0)
+    if (padded && is_to_run(input))
         EXPECT(buffer_extend(&file, WEIGHT_BYTES / 2));
     damage(&file, length, input);
     const char *folder = fuzz_empty_folder();
