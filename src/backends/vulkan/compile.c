@@ -1,5 +1,4 @@
 // Pipelines, from the SPIR-V that the build has put into the library.
-#include "/work/wt/vulkan/build/stats.h" //KNOB
 #include "backends/shader/glsl/jobs.h"
 #include "backends/vulkan/driver.h"
 
@@ -41,15 +40,8 @@ static VkResult compile(struct vulkan_backend *vulkan, const struct kernel *kern
                   .pName = "main",
                   .pSpecializationInfo = &constants},
         .layout = vulkan->layout};
-    if (getenv("QS")) {
-        info.flags |= VK_PIPELINE_CREATE_CAPTURE_STATISTICS_BIT_KHR;
-    }
-    double t0 = system_seconds(); // KNOB
     result =
         device->vk.CreateComputePipelines(device->handle, VK_NULL_HANDLE, 1, &info, NULL, pipeline);
-    if (getenv("QS") && result == VK_SUCCESS) {
-        stats(device, kernel, *pipeline, system_seconds() - t0);
-    } // KNOB
     device->vk.DestroyShaderModule(device->handle, module, NULL);
     return result;
 }

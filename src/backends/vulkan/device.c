@@ -1,7 +1,6 @@
 #include "backends/vulkan/device.h"
 
 #include "base/numbers.h"
-#include <stdlib.h> //KNOB
 
 enum {
     LIST_LIMIT = 32,
@@ -216,7 +215,7 @@ static enum status create(struct vulkan_device *device, struct error *error) {
         .shaderFloat16 = matrices,
         .vulkanMemoryModel = matrices,
         .vulkanMemoryModelDeviceScope = matrices};
-    const char *extensions[3];
+    const char *extensions[2];
     uint32_t count = 0;
     if (vulkan_has_extension(&device->vk, device->physical, "VK_KHR_portability_subset"))
         extensions[count++] = "VK_KHR_portability_subset";
@@ -245,13 +244,6 @@ static enum status create(struct vulkan_device *device, struct error *error) {
                                .ppEnabledExtensionNames = extensions,
                                .pEnabledFeatures =
                                    &(VkPhysicalDeviceFeatures){.shaderInt64 = true}};
-    VkPhysicalDevicePipelineExecutablePropertiesFeaturesKHR ef = {
-        VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PIPELINE_EXECUTABLE_PROPERTIES_FEATURES_KHR, &features12,
-        true}; // KNOB
-    if (getenv("QS")) {
-        info.pNext = &ef;
-        extensions[info.enabledExtensionCount++] = "VK_KHR_pipeline_executable_properties";
-    } // KNOB
     VkDevice handle;
     VkResult result = device->vk.CreateDevice(device->physical, &info, NULL, &handle);
     if (result != VK_SUCCESS)
