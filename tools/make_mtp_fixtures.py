@@ -1,19 +1,24 @@
 #!/usr/bin/env python3
-"""Writes tests/fixtures/drafters/mtp-*.json: the logits of tiny Qwen3.5 models' MTP heads.
+"""Writes tests/fixtures/drafters/mtp-*.json: the logits of tiny Qwen models' MTP heads.
 
-transformers has no such head, so this is one in NumPy, in float64. transformers gives it the
-model's final states, and the gguf package its weights. As the head is trained, entry i of its
+transformers has Qwen4's head but not Qwen3.5's, so that is here in NumPy, in float64. transformers
+gives each the model's final states, and the gguf package its weights.
+
+As the head is trained, entry i of its
 sequence pairs the state at position i with the token at i + 1. Quern has one entry more before
 those, which pairs zeros with the first token, as llama.cpp does.
 """
 
+import contextlib
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from model_references import decoded_weights, model_of
 from numpy.typing import NDArray
+from transformers.modeling_layers import MtpModel
 
 from synthetic.catalog import TINY_MODELS
 from synthetic.family import describe, text_config
@@ -96,6 +101,44 @@ class Head:
         )
 
 
+class StreamsHead:
+    """Qwen4's head. Its state is the streams before they are mixed, as in llama.cpp."""
+
+    def __init__(self, model: Any, weights: Weights) -> None:
+        model.config.update({"num_mtp_layers": 1, "mtp_layer_types": ["indexed_attention"]})
+        self.model, self.mtp = model, MtpModel(model, 1).eval()
+        self.mtp.layers[0].load_state_dict(
+            {self.rename(name): torch.tensor(values) for name, values in weights.items()}
+        )
+
+    @staticmethod
+    def rename(name: str) -> str:
+        modules = {"layers.0": "mtp_block", "fc_embedding": "e_proj", "fc_hidden": "h_proj"}
+        modules |= {"pre_fc_norm_embedding": "enorm", "pre_fc_norm_hidden": "hnorm"}
+        for stored, own in modules.items():
+            name = name.replace(f"mtp.{stored}.", f"{own}.")
+        return name.removeprefix("mtp.")
+
+    def step(self, tokens: list[int], states: Array) -> tuple[Array, Array]:
+        with inputs_of(self.mtp.layers[0].hyper_connection_mixer) as streams:
+            mixed = self.mtp.forward_layer(
+                0,
+                torch.tensor(states[None], dtype=torch.float32),
+                torch.arange(len(tokens)).expand(4, 1, -1),
+                None,
+                input_ids=torch.tensor([tokens]),
+            )
+        return streams[0][-1], self.model.lm_head(mixed)[0, -1].numpy().astype(np.float64)
+
+
+@contextlib.contextmanager
+def inputs_of(module: Any) -> Iterator[list[Array]]:
+    """Collects the rows that a module is called with."""
+    seen: list[Array] = []
+    with module.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0].numpy())):
+        yield seen
+
+
 def head_weights(name: str) -> Weights:
     import gguf
 
@@ -107,14 +150,17 @@ def head_weights(name: str) -> Weights:
     return {tensor.name: family.from_gguf(tensor, decoded) for tensor in family.drafter_tensors()}
 
 
-def draft(name: str) -> dict[str, Any]:
-    config = TINY_MODELS[name].config
-    weights = decoded_weights(converted_path(name), config)
-    model, head = model_of(config, weights), Head(text_config(config), weights | head_weights(name))
-    with torch.inference_mode():
-        final = model.model(torch.tensor([PROMPT])).last_hidden_state[0]
-        tokens = [int(model.lm_head(final[-1]).argmax())]
-    states, rows = np.vstack([np.zeros(final.shape[1]), final.numpy()]), []
+def draft(config: Config, weights: Weights, own_weights: Weights) -> dict[str, Any]:
+    model = model_of(config, weights)
+    mixer = getattr(model.model, "hyper_connection_mixer", None)
+    head = (
+        StreamsHead(model, own_weights)
+        if mixer
+        else Head(text_config(config), weights | own_weights)
+    )
+    with inputs_of(mixer or model.lm_head) as finals:
+        tokens = [int(model(torch.tensor([PROMPT])).logits[0, -1].argmax())]
+    states, rows = np.vstack([np.zeros(finals[0].shape[1]), finals[0]]), []
     for _ in range(STEPS):
         state, logits = head.step(PROMPT + tokens, states)
         states = np.vstack([states, state])
@@ -123,7 +169,15 @@ def draft(name: str) -> dict[str, Any]:
     return {"prompt": PROMPT, "tokens": tokens, "logits": rows}
 
 
-if __name__ == "__main__":
-    for kind, fixture in (("dense", "gguf-qwen3.5-q8_0"), ("moe", "gguf-qwen3.5-moe-q8_0")):
+def main() -> None:
+    torch.set_grad_enabled(False)
+    for kind, model in (("dense", "qwen3.5"), ("moe", "qwen3.5-moe"), ("qwen4", "qwen4-exp")):
+        name = f"gguf-{model}-q8_0"
+        config = TINY_MODELS[name].config
+        expected = draft(config, decoded_weights(converted_path(name), config), head_weights(name))
         out = FIXTURES.parent / "drafters" / f"mtp-{kind}.json"
-        out.write_text(json.dumps(draft(fixture)) + "\n")
+        out.write_text(json.dumps(expected) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -47,7 +47,8 @@ static enum status add_entry(struct config_writer *writer, struct entry entry,
     struct arena *arena = &writer->plan->arena;
     const char *rest = entry.key, *name;
     int layer = names_layer(config, entry.key, &rest);
-    bool is_mtp = layer == config->layer_count; // spare to the model, but not to its drafter
+    // An MTP head is spare to the model, but not to its drafter.
+    bool is_mtp = layer >= config->layer_count && layer < writer->layer_count;
     if ((!is_mtp && names_spare_in_text(config, &entry)) || usage_has(&writer->taken, &entry))
         return STATUS_OK;
     if (!entry.rank)

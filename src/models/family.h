@@ -111,6 +111,7 @@ struct family {
     const struct renaming *gguf_names, *gguf_layer_names;
     // llama.cpp's converter reorders the rows of q and k, for RoPE on adjacent elements.
     bool gguf_interleaves_heads;
+    bool gguf_drops_mtp;                // write_gguf cannot write its MTP head
     const char *const *outer_tensors;   // shell patterns: like lm_head, these have no prefix
     bool transposes_experts;            // a stack of floats may be [experts][columns][rows]
     const struct expert_names *experts; // NULL for the usual ones, in names.c

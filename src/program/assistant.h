@@ -1,5 +1,5 @@
 // How a drafter that has no cache of its own is joined to its target. Its program lists the
-// target's caches, and its one input is a token's embedding followed by a state.
+// target's caches, and each row of its input VALUE_DRAFT_INPUT ends with a state.
 #ifndef QUERN_PROGRAM_ASSISTANT_H
 #define QUERN_PROGRAM_ASSISTANT_H
 

@@ -67,7 +67,7 @@ UNUSED_KEYS = {
     "phi(3-window|4-q8)": "rope.scaling.original_context_length",
     "qwen": "full_attention_interval",
 }
-# It also keeps these families' MTP layer, which Quern does not run.
+# It also keeps these families' MTP layer, which Quern does not write.
 SPARE_LAYER = "glm4|qwen4"
 LISTS_BY_LAYER = "recurrent_layers", "compress_ratios"
 # These have other types or sources, and a Mistral 3 without YaRN is written as a Llama.

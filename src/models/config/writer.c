@@ -2,6 +2,7 @@
 
 #include "base/numbers.h"
 #include "models/config/rope.h"
+#include "models/family.h"
 
 #include <math.h>
 
@@ -25,7 +26,8 @@ void writer_add_floats(struct config_writer *writer, const char *name, const flo
 
 enum status writer_start(struct config_writer *writer) {
     const struct model_config *config = writer->config;
-    int count = writer->layer_count = config->layer_count + config->has_mtp;
+    int count = writer->layer_count =
+        config->layer_count + (config->has_mtp && !config->family->gguf_drops_mtp);
     if (!(writer->list = writer_alloc(writer, 3 * (size_t)count, sizeof *writer->list)))
         return writer->status;
     writer->kv_heads = writer->list + count;
@@ -192,7 +194,7 @@ void writer_decoder(struct config_writer *writer, const char *architecture, unsi
     gguf_put_integer(keys, ".vocab_size", config->vocabulary);
     gguf_put_integer(keys, ".context_length", config->context);
     gguf_put_integer(keys, ".block_count", writer->layer_count);
-    if (config->has_mtp)
+    if (writer->layer_count > config->layer_count)
         gguf_put_integer(keys, ".nextn_predict_layers", 1);
     gguf_put_integer(keys, ".embedding_length", config->width);
     write_by_layer(writer, ".feed_forward_length", writer->mlp_widths);

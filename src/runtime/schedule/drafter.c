@@ -104,9 +104,10 @@ static void add_assistant_row(struct drafter *drafter, struct job *job, int inde
     job_add_rows(job, executor, row, 1, MAX(drafter->assistant->centroids_used, 1));
     int input = program_find(executor->program, VALUE_DRAFT_INPUT);
     char *rows = (char *)executor->backend->functions->input(executor->plan, input);
-    size_t size = state_size(drafter);
-    // A row of the input is the token's embedding and then the state, both of one width.
-    memcpy(rows + (2 * (size_t)job->first_output + 1) * size, job->draft.state, size);
+    size_t size = state_size(drafter),
+           stride = sizeof(float) * executor->program->values[input].width;
+    // The state ends the row, which may begin with the token's embedding.
+    memcpy(rows + ((size_t)job->first_output + 1) * stride - size, job->draft.state, size);
 }
 
 static void add_own_rows(struct drafter *drafter, struct job *job, int index) {

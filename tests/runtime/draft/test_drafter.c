@@ -99,13 +99,15 @@ static void assistants_give_the_logits_of_transformers(void **state) {
     }
 }
 
-static void mtp_heads_give_the_logits_of_numpy(void **state) {
+static void mtp_heads_give_the_logits_of_their_references(void **state) {
     (void)state;
     for (int tuned = 0; tuned < 2; tuned++) {
         const char *on = tuned ? device : "reference";
         double tolerance = tuned ? 0.04 : 1e-4;
         check_assistant(on, MODELS "gguf-qwen3.5-q8_0", NULL, DRAFTERS "mtp-dense.json", tolerance);
         check_assistant(on, MODELS "gguf-qwen3.5-moe-q8_0", NULL, DRAFTERS "mtp-moe.json",
+                        tolerance);
+        check_assistant(on, MODELS "gguf-qwen4-exp-q8_0", NULL, DRAFTERS "mtp-qwen4.json",
                         tolerance);
     }
 }
@@ -177,6 +179,7 @@ static void drafters_never_change_the_answer(void **state) {
     // So do the keys of an index, and the n-grams that a row hashes.
     share = check_answers("mlx-qwen4-moe-4bit", NULL, 0.3f);
     assert_true(share > 0 && share < 0.8);
+    check_answers("gguf-qwen4-exp-q8_0", NULL, 1);
 }
 
 static void a_drafter_that_does_not_fit_its_model_is_refused(void **state) {
@@ -245,7 +248,7 @@ int main(void) {
         device = named;
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(assistants_give_the_logits_of_transformers),
-        cmocka_unit_test(mtp_heads_give_the_logits_of_numpy),
+        cmocka_unit_test(mtp_heads_give_the_logits_of_their_references),
         cmocka_unit_test(drafters_never_change_the_answer),
         cmocka_unit_test(a_drafter_that_does_not_fit_its_model_is_refused),
         cmocka_unit_test(the_length_of_a_draft_follows_its_cost),

@@ -226,6 +226,9 @@ class Qwen4(qwen3_5.Qwen35Moe):
         if match := re.search(r"\.shard_(\d+)", tensor.name):
             first = sum(self.shard_rows(self.ngram_layers()[0])[: int(match[1])])
             return decoded[GGUF_TABLE][first : first + tensor.shape[0]]
+        if tensor.name.startswith("mtp.fc_"):
+            both = decoded[self.gguf_name(replace(tensor, name="mtp.fc.weight"))]
+            return np.split(both, 2, axis=1)["hidden" in tensor.name]
         if "index_qk_proj" in tensor.name:
             return np.concatenate([decoded[self.gguf_name(x)] for x in self.indexer_parts(tensor)])
         if name := self.merged_gates(tensor):

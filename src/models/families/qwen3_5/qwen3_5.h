@@ -79,6 +79,12 @@ void qwen3_5_adjust_gguf(struct config_writer *writer, const char *key, struct g
 int qwen3_5_delta_net(struct network *net, int h, int addend);
 int qwen3_5_feed_forward(struct network *net, int h, int addend);
 
+// Enters the MTP head's layer, which must then declare the target's last `caches` as its own.
+// Returns the table of embeddings.
+struct tensor qwen3_5_start_mtp(struct network *net, const struct program *target, int caches);
+// The next step of a draft reads `state`, and the output matrix multiplies `y`.
+void qwen3_5_end_mtp(struct network *net, int state, int y, struct assistant *assistant);
+
 void qwen3_5_read_towers(struct config_reader *reader, struct towers *towers);
 void qwen3_5_build(struct network *net);
 void qwen3_5_build_mtp(struct network *net, const struct program *target,

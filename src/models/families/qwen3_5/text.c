@@ -154,23 +154,30 @@ void qwen3_5_build(struct network *net) {
     block_head(net, x, 1);
 }
 
-void qwen3_5_build_mtp(struct network *net, const struct program *target,
-                       struct assistant *assistant) {
+struct tensor qwen3_5_start_mtp(struct network *net, const struct program *target, int caches) {
     const struct model_config *config = net->config;
-    struct builder *builder = &net->builder;
-    // The head's layer then declares the target's last cache, its own.
-    for (int i = 0; i + 1 < target->cache_count; i++)
-        builder_copy_cache(builder, target, i);
+    for (int i = 0; i + caches < target->cache_count; i++)
+        builder_copy_cache(&net->builder, target, i);
     struct tensor table = network_weight(net, "embed_tokens", config->vocabulary, config->width);
-    int both = builder_wide_lookup(builder, ROWS_ALL, &table, 1, 2 * config->width);
-    builder_name(builder, both, VALUE_DRAFT_INPUT);
-
     net->layer = config->layer_count;
-    int y = block_norm(net, "norm", layer(net, mtp_input(net, both)));
+    return table;
+}
+
+void qwen3_5_end_mtp(struct network *net, int state, int y, struct assistant *assistant) {
+    const struct model_config *config = net->config;
     net->layer = NONE;
-    assistant->next_state = builder_export(builder, y);
+    assistant->next_state = builder_export(&net->builder, state);
     assistant->stores = true;
     int logits = project(net, "logits", config->tied_output ? "embed_tokens" : "lm_head", y,
                          config->vocabulary);
-    builder_op(builder, (struct op){OP_PICK, "pick", .in = logits});
+    builder_op(&net->builder, (struct op){OP_PICK, "pick", .in = logits});
+}
+
+void qwen3_5_build_mtp(struct network *net, const struct program *target,
+                       struct assistant *assistant) {
+    struct tensor table = qwen3_5_start_mtp(net, target, 1);
+    int both = builder_wide_lookup(&net->builder, ROWS_ALL, &table, 1, 2 * net->config->width);
+    builder_name(&net->builder, both, VALUE_DRAFT_INPUT);
+    int y = block_norm(net, "norm", layer(net, mtp_input(net, both)));
+    qwen3_5_end_mtp(net, y, y, assistant);
 }

@@ -34,6 +34,12 @@ static enum status settle(struct config_reader *reader, int budget) {
                       "the indexer's heads of %d must be even, and hold the %d that RoPE rotates",
                       own->index_size, reader->full_rope.rotary_size);
     own->chosen_blocks = budget / own->block_size;
+    TRY(text.error->status);
+    int width = reader->config->width;
+    int32_t *rows = reader_alloc(reader, (size_t)own->streams * (size_t)width, sizeof *rows);
+    for (int i = 0; rows && i < own->streams * width; i++)
+        rows[i] = i % width;
+    own->stream_rows = rows;
     return text.error->status;
 }
 
@@ -121,7 +127,8 @@ static enum status read_json(struct config_reader *reader) {
 static enum status key_safetensors(struct config_reader *reader, struct catalog *catalog,
                                    struct error *error) {
     TRY(qwen3_5_family.key_safetensors(reader, catalog, error));
-    reader->config->has_mtp = false;
+    reader->config->has_mtp =
+        decoder_gguf_has(reader, reader->config->layer_count, "fc_hidden.weight");
     // Norms scale by 1 + weight, after mlx-vlm too. mlx-lm adds the 1 as it converts, and its sign
     // is that it merges the two matrices that read the streams.
     reader->config->norm_offset =
@@ -189,7 +196,6 @@ static enum status read_gguf(struct config_reader *reader) {
     struct qwen4_config *own = reader->config->own;
     struct fields fields = reader->text;
     TRY(qwen3_5_family.read_gguf(reader));
-    reader->config->has_mtp = false;
     own->shared.sigmoid_gate = true; // the file does not say, and llama.cpp knows no other
     own->streams = fields_integer(fields, "hyper_connection.count", REQUIRED, 2, STREAM_LIMIT);
     own->rank = fields_integer(fields, "hyper_connection.low_rank", REQUIRED, 1, WIDTH_LIMIT);
@@ -227,6 +233,9 @@ static const struct renaming gguf_layer_names[] = {
     {"indexer.k_proj.", "self_attn.indexer.k_proj."},
     {"indexer.q_norm.", "self_attn.indexer.q_layernorm."},
     {"indexer.k_norm.", "self_attn.indexer.k_layernorm."},
+    {"nextn.hc_head_norm.", "hyper_connection_mixer.hc_norm."},
+    {"nextn.hc_head_down.", "hyper_connection_mixer.input_mix_weight_down."},
+    {"nextn.hc_head_up.", "hyper_connection_mixer.input_mix_weight_up."},
     {"ple_key.", "ple.key_proj."},
     {"ple_value.", "ple.value_proj."},
     {"ple_norm_key.", "ple.norm_key."},
@@ -289,7 +298,7 @@ static enum status find_tensor(const struct model_config *config, const struct c
     return STATUS_OK;
 }
 
-// The MTP head is not run. The shards of an FP8 table share one scale, which is none's companion.
+// The shards of an FP8 table share one scale, which is none's companion.
 static bool is_spare(const struct model_config *config, const char *key) {
     return qwen3_5_family.is_spare(config, key) || name_stem(key, ".ngram_embedding.weight_scale");
 }
@@ -304,6 +313,7 @@ const struct family qwen4_family = {
     .adjust_gguf = qwen4_adjust_gguf,
     .gguf_names = gguf_names,
     .gguf_layer_names = gguf_layer_names,
+    .gguf_drops_mtp = true,
     .key_safetensors = key_safetensors,
     .find_tensor = find_tensor,
     .is_spare = is_spare,
@@ -311,6 +321,7 @@ const struct family qwen4_family = {
     .sampling = qwen3_5_sampling,
     .markers = QWEN3_MARKERS,
     .build = qwen4_build,
+    .build_assistant = qwen4_build_mtp,
     .read_towers = qwen3_5_read_towers,
     .build_tower = qwen3_build_tower,
 };

@@ -6,7 +6,7 @@
 //
 //   qwen4.c   the config, and where each format keeps the tensors
 //   ngrams.c  the table of n-grams: its hash and its shards
-//   text.c    the forward pass
+//   text.c    the forward pass, and that of the MTP head, which drafts for it
 //   to_gguf.c what `quern quantize` needs to write it as GGUF
 #ifndef QUERN_MODELS_FAMILIES_QWEN4_H
 #define QUERN_MODELS_FAMILIES_QWEN4_H
@@ -30,6 +30,8 @@ struct qwen4_config {
     int index_heads, index_size;
     int block_size, chosen_blocks;
     struct qwen4_ngram_config ngrams;
+    // A `row_order` that repeats a matrix of the model's width for each stream.
+    const int32_t *stream_rows;
 };
 
 static inline const struct qwen4_config *qwen4_config(const struct model_config *config) {
@@ -43,5 +45,7 @@ void qwen4_write_gguf(struct config_writer *writer);
 void qwen4_adjust_gguf(struct config_writer *writer, const char *key, struct gguf_form *tensor);
 
 void qwen4_build(struct network *net);
+void qwen4_build_mtp(struct network *net, const struct program *target,
+                     struct assistant *assistant);
 
 #endif

@@ -1,4 +1,5 @@
-// The forward pass of Qwen4. `x` is all the residual streams side by side: [streams][width].
+// The forward passes of Qwen4 and of its MTP head. `x` is all the residual streams side by side:
+// [streams][width].
 #include "models/families/qwen4/qwen4.h"
 
 #include "base/numbers.h"
@@ -6,6 +7,8 @@
 
 #include <math.h>
 #include <stdio.h>
+
+enum { GATED_ATTENTION = ATTENTION_QK_NORM | ATTENTION_GATE_PROJ };
 
 static int project(struct network *net, const char *label, const char *module, int x, int rows) {
     return block_linear(net, label, x, block_projection(net, module, x, rows, false));
@@ -113,7 +116,8 @@ static int add_ngrams(struct network *net, int x, int nth) {
 
 // ---- Indexed attention
 
-static int indexed_attention(struct network *net, int h) {
+// Keeps the indexer's keys, and returns the blocks that each row sees.
+static int choose_blocks(struct network *net, int h) {
     const struct qwen4_config *own = qwen4_config(net->config);
     int size = own->index_size;
     int queries = project(net, "index", "self_attn.indexer.q_proj", h, own->index_heads * size);
@@ -129,10 +133,12 @@ static int indexed_attention(struct network *net, int h) {
     index.key_weight = network_norm_weight(net, "self_attn.indexer.k_layernorm", size);
     index.rope = block_rope(net, false);
     index.cache = builder_index_cache(&net->builder, &index);
-    int blocks =
-        builder_op(&net->builder, (struct op){OP_INDEX, "index", .in = queries, .index = index});
-    return block_sparse_attention(net, h, blocks, own->block_size,
-                                  ATTENTION_QK_NORM | ATTENTION_GATE_PROJ);
+    return builder_op(&net->builder, (struct op){OP_INDEX, "index", .in = queries, .index = index});
+}
+
+static int indexed_attention(struct network *net, int h) {
+    return block_sparse_attention(net, h, choose_blocks(net, h),
+                                  qwen4_config(net->config)->block_size, GATED_ATTENTION);
 }
 
 // ---- The model
@@ -152,9 +158,76 @@ static int layer(struct network *net, int x) {
     return spread(net, qwen3_5_feed_forward(net, h, NONE), gates, 2, x);
 }
 
+// ---- The MTP head is one more layer of indexed attention. As in Qwen3.5 it reads a position's
+// embedding and the model's state at the one before, which here is all the streams.
+
+// One matrix multiplies each stream of `x`.
+static int project_streams(struct network *net, const char *module, int x) {
+    const struct qwen4_config *own = qwen4_config(net->config);
+    struct tensor matrix = network_weight(net, module, net->config->width,
+                                          builder_width(&net->builder, x) / own->streams);
+    matrix.rows *= own->streams;
+    matrix.row_order = own->stream_rows;
+    struct op_head_linear linear = {builder_matrix(&net->builder, &matrix), own->streams, 0};
+    return builder_op(&net->builder,
+                      (struct op){OP_HEAD_LINEAR, "mtp input", .in = x, .head_linear = linear});
+}
+
+// For each stream, the embedding and then that stream of `x`.
+static int pair_with_streams(struct network *net, int embedding, int x) {
+    int width = net->config->width, all = qwen4_config(net->config)->streams * width;
+    float *order = network_zeros(net, 2 * (size_t)all);
+    for (int i = 0; order && i < 2 * all; i++)
+        order[i] = (float)(i / width % 2 * all + i / width / 2 * width + i % width);
+    struct op join = {OP_JOIN, "mtp input", .in = spread(net, embedding, NONE, 1, NONE),
+                      .join = {x}};
+    struct op permute = {OP_PERMUTE, "mtp input", .in = builder_op(&net->builder, join)};
+    permute.permute.order = builder_constant(&net->builder, order, 2 * all);
+    return builder_op(&net->builder, permute);
+}
+
+static int mtp_input(struct network *net, int embedding, int state) {
+    embedding = block_norm(net, "pre_fc_norm_embedding", embedding);
+    state = norm_streams(net, "pre_fc_norm_hidden", state, 1, NULL);
+    if (network_has(net, "fc.weight")) // GGUF has the two matrices side by side
+        return project_streams(net, "fc", pair_with_streams(net, embedding, state));
+    embedding = project(net, "mtp input", "fc_embedding", embedding, net->config->width);
+    return spread(net, embedding, NONE, 1, project_streams(net, "fc_hidden", state));
+}
+
+// The head's layer has a moving sum of the indexer's keys, their cache, and attention's.
+enum { MTP_CACHES = 3 };
+
+// The model itself fills those, so that the head never has a prompt to catch up on.
+static void store_for_mtp(struct network *net, int embeddings, int x) {
+    int previous = block_delay(net, x);
+    net->layer = net->config->layer_count;
+    int h = read_streams(net, "attn_hyper_connection", mtp_input(net, embeddings, previous), NULL);
+    choose_blocks(net, h);
+    block_store(net, h, GATED_ATTENTION);
+    net->layer = NONE;
+}
+
 void qwen4_build(struct network *net) {
-    int x = spread(net, block_embed(net, 1), NONE, 1, NONE);
+    int embeddings = block_embed(net, 1), x = spread(net, embeddings, NONE, 1, NONE);
     while (network_next_layer(net))
         x = layer(net, x);
+    if (net->config->uses_mtp) {
+        store_for_mtp(net, embeddings, x);
+        // The first value of this name is the one that the head reads.
+        x = builder_name(&net->builder, block_gather(net, x), VALUE_HIDDEN_STATE);
+    }
     block_logits(net, read_streams(net, "hyper_connection_mixer", x, NULL));
+}
+
+void qwen4_build_mtp(struct network *net, const struct program *target,
+                     struct assistant *assistant) {
+    const struct model_config *config = net->config;
+    struct builder *builder = &net->builder;
+    struct tensor table = qwen3_5_start_mtp(net, target, MTP_CACHES);
+    int embedding = builder_lookup(builder, ROWS_ALL, &table, 0, config->width, 1);
+    int state = builder_input(builder, qwen4_config(config)->streams * config->width);
+    builder_name(builder, state, VALUE_DRAFT_INPUT);
+    int x = layer(net, mtp_input(net, embedding, state));
+    qwen3_5_end_mtp(net, x, read_streams(net, "hyper_connection_mixer", x, NULL), assistant);
 }
