@@ -180,7 +180,8 @@ static enum status step(struct runner *runner, const struct span *spans, int cou
                           .output_rows = output_rows,
                           .sequence_count = count,
                           .sequences = sequences,
-                          .candidates = runner->candidates};
+                          .candidates = runner->candidates,
+                          .draws = runner->draws};
     for (int s = 0; s < count; s++) {
         const struct span *span = &spans[s];
         sequences[s] = (struct batch_sequence){batch.rows[ROWS_ALL], span->rows, {0}};

@@ -23,6 +23,7 @@ struct runner {
     int supplied_every; // nonzero: every so many positions have an embedding and no token
     int output_every;   // nonzero: every so many rows want output, whatever the spans say
     int candidates;     // wanted from each output row
+    struct draw *draws; // as in `struct batch`
     // Nonzero: the sequence's next span is a draft, whose every row's recurrent state is written,
     // and which then goes back to the state after this many rows.
     int accepted[RUNNER_SEQUENCES];

@@ -4,6 +4,7 @@
 #define QUERN_PROGRAM_BATCH_H
 
 #include "base/numbers.h"
+#include "program/draw.h"
 #include "program/program.h"
 
 #include <math.h>
@@ -46,6 +47,7 @@ struct batch {
     int sequence_count;
     const struct batch_sequence *sequences;
     int candidates;     // wanted from each output row: at most CANDIDATE_LIMIT and the vocabulary
+    struct draw *draws; // NULL, or one for each output row, which the run may complete
     double *op_seconds; // NULL, or [op_count] to add each op's time to; fused ops charge any one
     // NULL, or called between ops by a back end that computes on the caller's thread. It may run
     // other plans. A failure ends this run.

@@ -213,6 +213,9 @@ static enum status run_stage(const struct step *step, int s, int first, int end,
     struct batch *batch = &view->batch;
     pipeline_view_fill(view, step->batch, first, end);
     batch->candidates = s == plan->pipeline->stage_count - 1 ? batch->candidates : 0;
+    batch->draws = batch->draws && s == plan->pipeline->stage_count - 1
+                       ? batch->draws + view->first[ROWS_OUTPUT]
+                       : NULL;
     batch->op_seconds = batch->op_seconds ? batch->op_seconds + stage->first_op : NULL;
     int picked = batch->candidates * view->first[ROWS_OUTPUT];
     TRY(copy_inputs(plan, s, error));

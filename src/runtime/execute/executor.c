@@ -25,12 +25,13 @@ static bool allocate_batch(struct executor *executor) {
     executor->sequence_tokens =
         arena_alloc(arena, (size_t)executor->limits.sequences, sizeof *executor->sequence_tokens);
     executor->candidates = arena_alloc(arena, outputs * CANDIDATE_LIMIT, sizeof(struct candidate));
+    executor->draws = arena_alloc(arena, outputs, sizeof *executor->draws);
     executor->logits = arena_alloc(arena, (size_t)executor->vocabulary, sizeof(float));
     return executor->tokens && executor->positions && executor->last_visible &&
            executor->coordinates && executor->supplies && executor->embeddings &&
            executor->row_sequences && executor->output_rows && executor->sequences &&
            executor->adapters && executor->sequence_tokens && executor->candidates &&
-           executor->logits;
+           executor->draws && executor->logits;
 }
 
 static bool find_deepstack(struct executor *executor) {
@@ -131,8 +132,10 @@ int executor_add(struct executor *executor, struct batch_rows rows, int outputs,
         for (int axis = 0; axis < ROPE_AXES; axis++)
             executor->coordinates[row][axis] = rows.position + i;
         executor->row_sequences[row] = batch->sequence_count;
-        if (i >= rows.count - outputs)
+        if (i >= rows.count - outputs) {
+            executor->draws[batch->rows[ROWS_OUTPUT]] = (struct draw){0};
             executor->output_rows[batch->rows[ROWS_OUTPUT]++] = row;
+        }
     }
     executor->supplies[batch->sequence_count] = (struct supply){0};
     executor->sequence_tokens[batch->sequence_count] = rows.tokens;
@@ -180,6 +183,13 @@ static void fill_deepstack(const struct executor *executor, int index) {
 
 void executor_adapt(struct executor *executor, struct adapter_columns adapter) {
     executor->adapters[executor->batch.sequence_count - 1] = adapter;
+}
+
+void executor_draw(struct executor *executor, int output, struct draw draw) {
+    assert(output < executor->batch.rows[ROWS_OUTPUT]);
+    executor->draws[output] = draw;
+    if (draw.temperature != 0)
+        executor->batch.draws = executor->draws;
 }
 
 static void fill_adapter_mask(const struct executor *executor, enum row_set set) {

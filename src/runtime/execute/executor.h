@@ -47,7 +47,8 @@ struct executor {
     const int32_t **sequence_tokens;  // likewise: the `tokens` of its `struct batch_rows`
     int adapter_masks[ROW_SET_COUNT]; // input values, or NONE
     struct candidate *candidates;
-    float *logits; // [vocabulary]: the row last fetched
+    struct draw *draws; // of each output row
+    float *logits;      // [vocabulary]: the row last fetched
     struct arena arena;
 };
 
@@ -80,6 +81,8 @@ int executor_add(struct executor *executor, struct batch_rows rows, int outputs,
 void executor_supply(struct executor *executor, struct supply supply);
 // Gives the sequence just added a LoRA adapter.
 void executor_adapt(struct executor *executor, struct adapter_columns adapter);
+// Asks for a draw from an output row. The run leaves it in `draws`.
+void executor_draw(struct executor *executor, int output, struct draw draw);
 enum status executor_run(struct executor *executor, struct error *error);
 
 const struct candidate *executor_candidates(const struct executor *executor, int output);

@@ -131,13 +131,38 @@ static bool candidates_may_suffice(const struct sampler *sampler) {
     return !sampler->raises && sampler->sampling.top_k <= CANDIDATE_LIMIT;
 }
 
+static bool lacks_top_k(const struct sampler *sampler) {
+    return sampler->sampling.top_k == sampler->vocabulary && sampler->vocabulary > CANDIDATE_LIMIT;
+}
+
+static bool cuts_tail(const struct sampling *sampling) {
+    return sampling->top_p < 1 || sampling->min_p > 0;
+}
+
+// The device's sum is of the logits as they are, so it says nothing of where adjusted ones are cut.
+static bool draw_may_suffice(const struct sampler *sampler) {
+    return lacks_top_k(sampler) && !sampler->raises &&
+           !(cuts_tail(&sampler->sampling) && sampler->adjustments);
+}
+
+static uint64_t random_at(const struct sampler *sampler, int position) {
+    return mix64(sampler->sampling.seed) ^ mix64((uint64_t)position + 1);
+}
+
+struct draw sampler_draw(const struct sampler *sampler, int position) {
+    if (!draw_may_suffice(sampler))
+        return (struct draw){0};
+    return (struct draw){mix64(random_at(sampler, position)), sampler->sampling.temperature,
+                         .cap = sampler->cap};
+}
+
 int sampler_candidates(const struct sampler *sampler, bool masked) {
     int count = sampler->sampling.top_k;
     // Ask for extra, since a penalty or the mask may remove some from the top k.
     if (sampler->adjustments || masked)
         count = MIN(2 * count + 32, CANDIDATE_LIMIT);
     if (!candidates_may_suffice(sampler))
-        count = 1;
+        count = draw_may_suffice(sampler) && cuts_tail(&sampler->sampling) ? CANDIDATE_LIMIT : 1;
     return MIN(MAX(count, sampler->sampling.top_logprobs), sampler->vocabulary);
 }
 
@@ -286,26 +311,21 @@ static double total_weight(const struct scored_token *scored, int count) {
     return total;
 }
 
-// Applies temperature, top-p and min-p to the top k, and draws one. Returns -1 if there are none.
-static int32_t draw(const struct sampling *sampling, struct scored_token *scored, int count,
-                    uint64_t *random) {
-    if (!count)
-        return -1;
-    // The candidates and the whole row give these in different orders, but must give the same draw.
-    bool sorts = count <= CANDIDATE_LIMIT;
-    if (sorts)
-        sort_by_rank(scored, count);
-    if (count == 1)
-        return scored[0].token;
+static void weigh(struct scored_token *scored, int count, float temperature) {
     float largest = -INFINITY;
     for (int i = 0; i < count; i++)
         largest = MAX(largest, scored[i].logit);
     for (int i = 0; i < count; i++)
-        scored[i].weight = logits_exp((scored[i].logit - largest) / sampling->temperature);
-    if (sampling->top_p < 1) {
-        double nucleus = sampling->top_p * total_weight(scored, count);
-        count = sorts ? count_best(scored, count, nucleus) : keep_best(scored, count, nucleus);
-    }
+        scored[i].weight = logits_exp((scored[i].logit - largest) / temperature);
+}
+
+// Applies top-p, as a share of `total`, and min-p, and draws one of the tokens that remain. Up to
+// CANDIDATE_LIMIT tokens must be sorted.
+static int32_t draw_weighed(const struct sampling *sampling, struct scored_token *scored, int count,
+                            double total, uint64_t *random) {
+    if (sampling->top_p < 1)
+        count = count <= CANDIDATE_LIMIT ? count_best(scored, count, sampling->top_p * total)
+                                         : keep_best(scored, count, sampling->top_p * total);
     int kept = 0;
     for (int i = 0; i < count; i++)
         if (scored[i].weight >= sampling->min_p && scored[i].weight > 0)
@@ -316,6 +336,57 @@ static int32_t draw(const struct sampling *sampling, struct scored_token *scored
     while (at < kept - 1 && (left -= scored[at].weight) >= 0)
         at++;
     return scored[at].token;
+}
+
+// Draws one of the top k. Returns -1 if there are none.
+static int32_t draw(const struct sampling *sampling, struct scored_token *scored, int count,
+                    uint64_t *random) {
+    if (!count)
+        return -1;
+    // The candidates and the whole row give these in different orders, but must give the same draw.
+    if (count <= CANDIDATE_LIMIT)
+        sort_by_rank(scored, count);
+    if (count == 1)
+        return scored[0].token;
+    weigh(scored, count, sampling->temperature);
+    return draw_weighed(sampling, scored, count, total_weight(scored, count), random);
+}
+
+// Rejection sampling. Penalties, bans and the mask only lower weights, so the device's token is
+// kept with the share of its weight that they leave. Returns -1 if it is rejected.
+static int32_t accept_drawn(const struct sampler *sampler, const struct sampler_row *row,
+                            uint64_t *random) {
+    const struct draw *drawn = &row->draw;
+    float loss =
+        capped(sampler, drawn->logit) - adjusted_logit(sampler, row, drawn->token, drawn->logit);
+    bool kept = random_unit(random) < logits_exp(-loss / sampler->sampling.temperature);
+    return kept && is_allowed(row, drawn->token) ? drawn->token : -1;
+}
+
+// Returns -1 if top-p and min-p might let a token beyond the candidates through.
+static int32_t draw_from_nucleus(const struct sampler *sampler, const struct sampler_row *row,
+                                 uint64_t *random) {
+    const struct sampling *sampling = &sampler->sampling;
+    int count = 0;
+    for (int i = 0; i < CANDIDATE_LIMIT; i++)
+        count =
+            append_scored(sampler, row, count, row->candidates[i].token, row->candidates[i].logit);
+    weigh(row->scratch, count, sampling->temperature);
+    bool filled = sampling->top_p < 1 &&
+                  total_weight(row->scratch, count) >= sampling->top_p * row->draw.total;
+    if (!filled && row->scratch[count - 1].weight >= sampling->min_p)
+        return -1;
+    return draw_weighed(sampling, row->scratch, count, row->draw.total, random);
+}
+
+// Returns -1 if the whole row is needed after all. A fresh draw from that keeps the choice exact.
+static int32_t use_device_draw(const struct sampler *sampler, const struct sampler_row *row,
+                               uint64_t *random) {
+    if (row->draw.total == 0 || !draw_may_suffice(sampler))
+        return -1;
+    if (!cuts_tail(&sampler->sampling))
+        return accept_drawn(sampler, row, random);
+    return row->mask ? -1 : draw_from_nucleus(sampler, row, random);
 }
 
 // With no top-k every token takes part, so the row stays an array of floats, in the scratch memory.
@@ -351,17 +422,15 @@ enum status sampler_choose(const struct sampler *sampler, const struct sampler_r
     if (!isfinite(row->candidates[0].logit))
         return logits_fail(row->position - 1, error);
     const float *logits = NULL;
+    uint64_t random = random_at(sampler, row->position);
     int count = top_of_candidates(sampler, row);
-    if (!count || sampler->sampling.logprobs)
+    int32_t token = count ? draw(&sampler->sampling, row->scratch, count, &random)
+                          : use_device_draw(sampler, row, &random);
+    if (token < 0 || sampler->sampling.logprobs)
         TRY(row->fetch(row->context, &logits, error));
-    uint64_t random = mix64(sampler->sampling.seed) ^ mix64((uint64_t)row->position + 1);
-    int32_t token;
-    if (count)
-        token = draw(&sampler->sampling, row->scratch, count, &random);
-    else if (sampler->sampling.top_k == sampler->vocabulary &&
-             sampler->vocabulary > CANDIDATE_LIMIT)
+    if (token < 0 && lacks_top_k(sampler))
         token = draw_from_row(sampler, row, logits, &random);
-    else
+    else if (token < 0)
         token = draw(&sampler->sampling, row->scratch, top_of_row(sampler, row, logits), &random);
     if (token < 0)
         return FAIL(error, STATUS_ARGUMENT, "every token is ruled out at position %d",

@@ -7,6 +7,8 @@
 // Copying a whole row from a GPU is slow, so the back end returns only the row's largest logits,
 // its candidates. They nearly always contain the top k. The sampler fetches the whole row only when
 // a token beyond them might matter, or for log-probabilities, and both paths choose the same token.
+// With no top-k, a back end may also draw from the whole row and sum its weights. The sampler then
+// fetches the row only if it rejects that token, or if top-p reaches beyond the candidates.
 // The vocabulary is never sorted. logits.h has the arithmetic over whole rows.
 #ifndef QUERN_RUNTIME_SAMPLE_SAMPLER_H
 #define QUERN_RUNTIME_SAMPLE_SAMPLER_H
@@ -56,6 +58,8 @@ void sampler_forget(struct sampler *sampler, int32_t token, bool in_reply);
 
 // How many candidates to ask the device for.
 int sampler_candidates(const struct sampler *sampler, bool masked);
+// The draw to ask the device for, for the token at this position. It may be none.
+struct draw sampler_draw(const struct sampler *sampler, int position);
 
 struct scored_token {
     int32_t token;
@@ -72,6 +76,7 @@ struct sampler_row {
     const uint32_t *mask; // NULL, or a bit for each token, set where it is allowed
     int position;         // of the token being chosen; with the seed, it fixes the random number
     struct scored_token *scratch; // [vocabulary]
+    struct draw draw;             // sampler_draw's, after the run
 };
 
 struct choice {

@@ -55,7 +55,8 @@ static enum status sample(struct job *job, struct output output, struct scored_t
                               .fetch = fetch_output,
                               .context = &output,
                               .position = sequence->length,
-                              .scratch = scratch};
+                              .scratch = scratch,
+                              .draw = output.executor->draws[output.index]};
     if (job->hooks.mask)
         TRY(job->hooks.mask(job->hooks.context, &row.mask, error));
     struct choice choice;

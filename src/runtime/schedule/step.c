@@ -168,6 +168,9 @@ static void add_rows(struct scheduler *scheduler, struct executor *executor, str
     sequence_plan_step(sequence, job->rows);
     job_add_rows(job, executor, sequence_rows(sequence, sequence->computed, job->rows),
                  job->outputs, samples ? sampler_candidates(&job->sampler, job->hooks.mask) : 0);
+    for (int i = 0, next = sequence->computed + job->rows - job->outputs + 1;
+         samples && i < job->outputs; i++)
+        executor_draw(executor, job->first_output + i, sampler_draw(&job->sampler, next + i));
     executor_adapt(executor, job->adapter);
     const struct soft_span *span = job->soft.next;
     if (span && span->first < sequence->computed + job->rows)

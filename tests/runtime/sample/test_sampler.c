@@ -43,6 +43,27 @@ static struct choice choose(const struct sampler *sampler, const struct sampler_
     return choice;
 }
 
+// What a device would do, by the inverse of the distribution function.
+static struct draw complete(struct draw draw, const struct offer *offer) {
+    if (draw.temperature == 0)
+        return draw;
+    double sums[VOCABULARY], total = 0, largest = 0;
+    for (int i = 0; i < VOCABULARY; i++) {
+        double x = offer->ranked[i].logit;
+        x = draw.cap == 0 ? x : draw.cap * tanh(x / draw.cap);
+        largest = i ? largest : x;
+        sums[i] = total += exp((x - largest) / draw.temperature);
+    }
+    double target = random_unit(&draw.seed) * total;
+    int at = 0;
+    while (sums[at] <= target)
+        at++;
+    draw.total = (float)total;
+    draw.token = offer->ranked[at].token;
+    draw.logit = offer->ranked[at].logit;
+    return draw;
+}
+
 static float number_at(const json_object *object, const char *key, int index) {
     return (float)json_object_get_double(
         json_object_array_get_idx(json_member(object, key), index));
@@ -62,8 +83,7 @@ static json_object *read_fixture(struct offer *offer) {
     return fixture;
 }
 
-static void draws_follow_the_distribution_of_transformers(void **state) {
-    (void)state;
+static void check_distributions(bool device_draws) {
     enum { DRAWS = 12000 };
     struct error error;
     struct offer offer = {0};
@@ -84,8 +104,12 @@ static void draws_follow_the_distribution_of_transformers(void **state) {
         for (int k = 0; k < (int)json_object_array_length(json_member(fixture, "seen")); k++)
             sampler_note(&sampler, (int32_t)number_at(fixture, "seen", k), false);
         int counts[VOCABULARY] = {0};
-        for (row.position = 0; row.position < DRAWS; row.position++)
+        for (row.position = 0; row.position < DRAWS; row.position++) {
+            row.draw = (struct draw){0};
+            if (device_draws)
+                row.draw = complete(sampler_draw(&sampler, row.position), &offer);
             counts[choose(&sampler, &row).token]++;
+        }
         for (int token = 0; token < VOCABULARY; token++) {
             double expected = DRAWS * number_at(settings, "probabilities", token);
             double allowed = expected == 0 ? 0 : 4.5 * sqrt(expected) + 2;
@@ -96,6 +120,56 @@ static void draws_follow_the_distribution_of_transformers(void **state) {
         sampler_free(&sampler);
     }
     json_object_put(fixture);
+}
+
+static void draws_follow_the_distribution_of_transformers(void **state) {
+    (void)state;
+    check_distributions(false);
+    check_distributions(true);
+}
+
+// Under any settings, tokens come as often with the device's draw as from the whole row.
+static void a_devices_draw_saves_the_fetch_and_keeps_the_distribution(void **state) {
+    (void)state;
+    enum { DRAWS = 4000 };
+    static const struct {
+        float temperature, top_p, min_p, penalty;
+        bool masked;
+        int least_fetches, most_fetches;
+    } cases[] = {{1, 1, 0, 1, false, 0, 0},           {1.5f, 1, 0, 1.6f, false, 1, DRAWS - 1},
+                 {1, 1, 0, 1, true, 1, DRAWS - 1},    {2, 0.6f, 0, 1, false, 0, 0},
+                 {2, 0.999f, 0.2f, 1, false, 0, 0},   {50, 0.9f, 0, 1, false, DRAWS, DRAWS},
+                 {1, 0.6f, 0, 1, true, DRAWS, DRAWS}, {1, 0.6f, 0, 1.6f, false, DRAWS, DRAWS}};
+    struct error error;
+    struct offer offer = {0};
+    json_object_put(read_fixture(&offer));
+    struct sampler_row row = row_of(&offer);
+    uint32_t mask[DIVIDE_UP(VOCABULARY, 32)];
+    memset(mask, 0x6d, sizeof mask);
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        struct sampling sampling = {i, cases[i].temperature, cases[i].top_p, cases[i].min_p,
+                                    .repetition_penalty = cases[i].penalty};
+        struct sampler sampler;
+        ASSERT_OK(sampler_init(&sampler, &sampling, VOCABULARY, i % 2 ? 10 : 0, &error));
+        sampler_note(&sampler, offer.ranked[0].token, false);
+        row.mask = cases[i].masked ? mask : NULL;
+        int counts[2][VOCABULARY] = {0};
+        for (int way = 0; way < 2; way++) {
+            offer.fetches = 0;
+            for (row.position = 0; row.position < DRAWS; row.position++) {
+                row.draw =
+                    way ? complete(sampler_draw(&sampler, row.position), &offer) : (struct draw){0};
+                counts[way][choose(&sampler, &row).token]++;
+            }
+        }
+        assert_in_range(offer.fetches, cases[i].least_fetches, cases[i].most_fetches);
+        for (int token = 0; token < VOCABULARY; token++) {
+            int whole = counts[0][token], drawn = counts[1][token];
+            REQUIRE(abs(whole - drawn) <= 4.5 * sqrt(whole + drawn),
+                    "case %zu: token %d came %d times, not about %d", i, token, drawn, whole);
+        }
+        sampler_free(&sampler);
+    }
 }
 
 static void log_probabilities_are_the_models_own(void **state) {
@@ -234,6 +308,7 @@ static void exp_and_cap_match_the_c_library(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(draws_follow_the_distribution_of_transformers),
+        cmocka_unit_test(a_devices_draw_saves_the_fetch_and_keeps_the_distribution),
         cmocka_unit_test(log_probabilities_are_the_models_own),
         cmocka_unit_test(candidates_and_the_whole_row_agree),
         cmocka_unit_test(without_top_k_the_same_tokens_are_allowed),
