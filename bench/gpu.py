@@ -18,7 +18,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-TESTS = ("backends_ops", "backends_recurrent", "backends_repeatable", "backends_feed")
+TESTS = (
+    "backends_ops",
+    "backends_recurrent",
+    "backends_repeatable",
+    "backends_feed",
+    "backends_draw",
+)
 PROFILES = ("sm75", "sm86", "sm89", "sm120")
 SHAPES = ("qwen2.5-0.5b", "e2b", "e4b", "26b-a4b", "31b")
 

@@ -42,6 +42,7 @@ static const struct encoding f32 = {.kind = ENCODING_F32}, bf16 = {.kind = ENCOD
 int case_add_linear(struct rig *rig, int in, struct op_linear linear);
 int case_add_conv(struct rig *rig, int x, struct op_causal_conv conv);
 // `x` is q, k and v, and `gates` has the steps and then the strengths.
+int case_add_mixer(struct rig *rig, int x, int gates, struct op_scan scan);
 int case_add_scan(struct rig *rig, int x, int gates, bool delta, struct op_scan scan);
 // A whole decoder of two layers, the first with a sliding window. Returns its logits.
 enum { CASE_VOCABULARY = 200 };

@@ -10,17 +10,17 @@ static struct device *tested;
 
 static void bits_depend_on_neither_chunks_nor_drafts(void **state) {
     (void)state;
-    enum { LENGTH = 60, WIDTH = 64 };
+    enum { LENGTH = 60, WIDTH = 128 };
     struct rig rig;
     rig_open(&rig, 5);
-    int x = rig_input(&rig, ROWS_ALL, 320), gates = rig_input(&rig, ROWS_ALL, 5);
+    const struct op_scan scan = {.heads = 2, .key_heads = 1, .key_size = 128, .value_size = 32};
+    int x = rig_input(&rig, ROWS_ALL, 321), gates = rig_input(&rig, ROWS_ALL, 5);
+    int mixer = case_add_mixer(&rig, x, gates, scan);
     x = case_add_conv(
         &rig, x,
         (struct op_causal_conv){.channels = 320, .taps = 4, .activation = ACTIVATION_SILU});
-    int out = rig_export(
-        &rig, case_add_scan(
-                  &rig, x, gates, true,
-                  (struct op_scan){.heads = 2, .key_heads = 1, .key_size = 128, .value_size = 32}));
+    x = case_add_scan(&rig, x, gates, true, scan);
+    int out = rig_export(&rig, rig_op(&rig, (struct op){OP_JOIN, .in = x, .join = {mixer}}));
     struct runner *runner = runner_open(tested, &rig.program, NULL);
     runner_step(runner, &(struct span){0, 0, LENGTH, 0, 0}, 1);
     float *whole = runner_fetch(runner, out);

@@ -198,7 +198,7 @@ enum status cuda_open_code(const struct backend_options *options,
                            struct error *error) {
     struct cuda_backend cuda = {.backend = {.functions = &functions,
                                             .name = "cuda",
-                                            .revision = 1,
+                                            .revision = 2,
                                             .card = options->card,
                                             .repeatable_rows = FEW_ROWS,
                                             .preferred_rows = PREFERRED_ROWS},

@@ -14,6 +14,11 @@ static const struct gpu_traits traits = {.span_rows = SPAN_ROWS};
 static const int fused_ops[CLASS_COUNT] = {
     [CLASS_FEW_ROWS] = CHAIN_LIMIT + PART_LIMIT, [CLASS_MANY_ROWS] = CHAIN_LIMIT - 1};
 
+enum {
+    SCORES_SIZE = sizeof(float) * 2 * 2 * WARP_EXPERT_LIMIT, // two terms of input and of weights
+    TICKETS_SIZE = sizeof(int32_t) * FEW_ROWS * MIXER_KEY_HEAD_LIMIT
+};
+
 enum status cuda_supports(const struct backend *backend, const struct program *program,
                           const struct op *op, struct error *error) {
     // A step's first kernel fills a table for each RoPE of the program, whichever ops use it.
@@ -132,7 +137,8 @@ static enum status place_values(struct plan *plan, struct error *error) {
 
 static struct step_shape largest_shape(const struct plan *plan, int rows) {
     return (struct step_shape){.base = gpu_largest_shape(&plan->base, rows),
-                               .context = plan->base.limits.context};
+                               .context = plan->base.limits.context,
+                               .draws = true};
 }
 
 static size_t measure_temporaries(const struct plan *plan) {
@@ -183,11 +189,14 @@ static enum status lay_out(struct plan *plan, const struct program *program,
     for (int i = 0; i < program->rope_count; i++)
         offsets->rotations[i] = gpu_reserve(device, 2 * sizeof(float) * limits->rows[ROWS_ALL] *
                                                         program->ropes[i].pairs);
+    offsets->scores = gpu_reserve(device, SCORES_SIZE);
+    offsets->tickets = gpu_reserve(device, TICKETS_SIZE);
     offsets->temporaries = *device; // set first, so that the dry runs see no address of 0
     gpu_reserve(device, measure_temporaries(plan));
     offsets->candidates = gpu_reserve(device, gpu_candidates_size(&largest));
 
     offsets->host_stamps = gpu_reserve(host, stamps);
+    offsets->host_draws = gpu_reserve(host, sizeof(struct draw) * limits->rows[ROWS_OUTPUT]);
     if (base->bindings.feed)
         offsets->host_groups = gpu_reserve(host, feeding_groups_size(base));
     return STATUS_OK;
@@ -223,6 +232,9 @@ static enum status write_tables(struct plan *plan, struct error *error) {
     const struct gpu_plan *base = &plan->base;
     const struct program *program = base->program;
     struct backend *backend = &plan->cuda->backend;
+    if (base->recurrent_pool != NONE)
+        TRY(backend->functions->write(backend, plan->device + plan->offsets.tickets,
+                                      (const uint8_t[TICKETS_SIZE]){0}, TICKETS_SIZE, error));
     if (program->constant_count)
         TRY(backend->functions->write(backend, plan->device + base->layout.constants,
                                       program->constants, sizeof(float) * program->constant_count,

@@ -10,6 +10,7 @@ struct step_shape {
     struct gpu_shape base;
     int context;     // a bucket; no row sees a position at or above it
     int decode_only; // few rows, and no sequence has more than one
+    int draws;       // whether any output row wants one
 };
 
 // A value is kept as floats, as the bf16 operand of products, or as both.
@@ -28,8 +29,10 @@ enum { GRAPH_LIMIT = 128 };
 // What CUDA adds to the two buffers of `struct gpu_layout`.
 struct plan_offsets {
     size_t stamps, rotations[ROPE_LIMIT], temporaries;
+    size_t scores;     // of one row's router, until its experts are chosen
+    size_t tickets;    // as in mixer_job
     size_t candidates; // used if the host buffer is not pinned
-    size_t host_stamps, host_groups;
+    size_t host_stamps, host_groups, host_draws;
 };
 
 struct plan {

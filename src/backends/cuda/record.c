@@ -202,6 +202,13 @@ static int record_pick(struct recorder *recorder, const struct op *op) {
         .wanted = recorder->shape->base.candidates};
     if (job.wanted)
         cuda_launch_pick(recorder->launcher, &job);
+    if (recorder->shape->draws)
+        cuda_launch_draw(
+            recorder->launcher,
+            &(struct draw_job){
+                job.logits,
+                recorder_reserve(recorder, sizeof(struct draw_part) * DRAW_PARTS * job.rows),
+                cuda_address(plan->base.host, plan->offsets.host_draws), job.rows, job.width});
     return 1;
 }
 

@@ -45,7 +45,10 @@ struct recorder {
     // A chain of norms or a merge is deferred, in case it can be fused into the next product.
     int chain_first, chain_count;
     struct merge_job merge; // if its rows are not 0
-    int route_launch;       // how many launches there were after the last route
+    // Likewise one row's choice of experts, and a row gate whose result the experts add to.
+    struct choose_job choose;
+    struct row_gate_job gate;
+    int route_launch; // how many launches there were after the last route
 };
 
 float *recorder_floats(const struct recorder *recorder, int value);

@@ -212,6 +212,19 @@ static bool can_share_launch(const struct recorder *recorder, const struct op *f
                            program->matrices[first->linear.matrix].encoding));
 }
 
+// Notes that the last launch wrote a route. With this fence, kernels after the next may read it and
+// prefetch their experts before their PDL wait.
+static void end_route(struct recorder *recorder) {
+    recorder->launcher->fence = recorder->choose.rows == 1;
+    recorder->route_launch = recorder->launcher->count;
+    recorder->choose = (struct choose_job){0};
+}
+
+static void launch_choice(struct recorder *recorder) {
+    cuda_launch_choose(recorder->launcher, &recorder->choose);
+    end_route(recorder);
+}
+
 int cuda_record_linear(struct recorder *recorder, const struct op *op) {
     const struct op_linear *linear = &op->linear;
     const struct matrix *matrices = recorder->program->matrices,
@@ -248,12 +261,24 @@ int cuda_record_linear(struct recorder *recorder, const struct op *op) {
             job->in =
                 convert_input(recorder, op, &product, (struct convert_job){.rows = job->rows});
     }
+    if (product.kernel == KERNEL_SINGLE)
+        product.job.choose = recorder->choose;
     launch_product(recorder, &product);
+    if (product.job.choose.rows)
+        end_route(recorder);
     return count;
 }
 
 static bool is_fed(const struct recorder *recorder) {
     return recorder->plan->feeding && !recorder->launcher->dry_run;
+}
+
+// Whether the next op to route or to run experts runs those of this route.
+static bool experts_follow(const struct recorder *recorder, const struct op *route) {
+    const struct op *op = route + 1, *end = recorder->program->ops + recorder->program->op_count;
+    while (op < end && op->kind != OP_ROUTE && op->kind != OP_EXPERTS)
+        op++;
+    return op < end && op->kind == OP_EXPERTS && op->experts.route == route->out;
 }
 
 // Routing is sensitive to rounding, so each row is multiplied as two bf16 terms: its rounded value,
@@ -287,12 +312,16 @@ int cuda_record_route(struct recorder *recorder, const struct op *op) {
                                 .groups_used = op->route.groups_used,
                                 .normalise = op->route.normalise,
                                 .sigmoid = op->route.scoring == SCORING_SIGMOID};
+    // One row's choice is deferred, to be fused into the next product.
+    bool defers = recorder->rows == 1 && cuda_warp_chooses(&choose) && !is_fed(recorder) &&
+                  experts_follow(recorder, op);
+    if (defers)
+        choose.scores = part->out =
+            cuda_address(recorder->plan->device, recorder->plan->offsets.scores);
     launch_product(recorder, &product);
-    cuda_launch_choose(recorder->launcher, &choose);
-    // With this fence, kernels after the next may read the route and prefetch their experts before
-    // their PDL wait.
-    recorder->launcher->fence = recorder->rows == 1;
-    recorder->route_launch = recorder->launcher->count;
+    recorder->choose = choose;
+    if (!defers)
+        launch_choice(recorder);
     if (is_fed(recorder))
         feeding_send_route(recorder, op);
     return 1;
@@ -386,6 +415,8 @@ static void launch_wave(struct recorder *recorder, const struct product products
             recorder->launcher->fence |= i == 0;
             job->groups_ready = i == 1;
         }
+        // With this one, the sum of the experts may read the route that the first product wrote.
+        recorder->launcher->fence |= product.job.choose.rows;
         launch_product(recorder, &product);
     }
 }
@@ -427,6 +458,9 @@ int cuda_record_experts(struct recorder *recorder, const struct op *op) {
             ->bias = recorder_vector(recorder, op->experts.up_bias);
     job->activation = op->experts.activation;
     first.job.shares_input = true;
+    if (recorder->choose.rows &&
+        (kernel != KERNEL_SINGLE || !same_format(job->format, first.up_format)))
+        launch_choice(recorder);
     const int32_t *places = NULL;
     first.job.route = recorder_floats(recorder, op->experts.route);
     job->slots = cuda_address(recorder->plan->device,
@@ -456,6 +490,12 @@ int cuda_record_experts(struct recorder *recorder, const struct op *op) {
     second.job.product.sources = job->sources;
     second.job.product.group_rows = job->group_rows;
     float *results = temporary_sums(recorder, down, job->rows);
+    // If no product since the router's has made the choice, both of these do, and one writes it.
+    if (recorder->choose.rows) {
+        first.job.choose = second.job.choose = recorder->choose;
+        second.job.choose.route = NULL;
+        end_route(recorder);
+    }
     const struct product products[2] = {first, second};
     if (is_fed(recorder) && !cpu)
         feeding_request(recorder, op);
@@ -470,13 +510,17 @@ int cuda_record_experts(struct recorder *recorder, const struct op *op) {
         recorder->launcher,
         &(struct combine_job){.route = recorder_floats(recorder, op->experts.route),
                               .results = results,
-                              .addend = recorder_floats(recorder, op->experts.addend),
+                              .addend = recorder->gate.rows
+                                            ? recorder->gate.addend
+                                            : recorder_floats(recorder, op->experts.addend),
                               .biases = recorder_vector(recorder, op->experts.down_bias),
                               .places = places,
                               .out = recorder_floats(recorder, op->out),
                               .rows = recorder->rows,
                               .used = used,
                               .width = width,
-                              .stride = down->width});
+                              .stride = down->width,
+                              .gate = recorder->gate});
+    recorder->gate.rows = 0;
     return 1;
 }

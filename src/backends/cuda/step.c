@@ -3,6 +3,7 @@
 #include "base/numbers.h"
 
 #include <assert.h>
+#include <string.h>
 
 enum { LEAST_CONTEXT = 256 };
 // A graph costs about what it saves in three steps. Plain decoding is sure to repeat its shape, but
@@ -11,7 +12,8 @@ enum { DECODE_USES_WITHOUT_GRAPH = 1, USES_WITHOUT_GRAPH = 3 };
 
 static struct step_shape find_shape(const struct plan *plan, const struct batch *batch) {
     struct step_shape shape = {.base = gpu_find_shape(&plan->base, batch),
-                               .decode_only = batch->rows[ROWS_ALL] <= FEW_ROWS};
+                               .decode_only = batch->rows[ROWS_ALL] <= FEW_ROWS,
+                               .draws = batch->draws && plan->pinned};
     int context = 0;
     for (int row = 0; row < batch->rows[ROWS_ALL]; row++)
         context = MAX(context, batch->last_visible[row] + 1);
@@ -116,6 +118,9 @@ enum status cuda_run(struct plan *plan, const struct batch *batch, struct candid
     const struct step_shape *shape = &plan->last_shape;
     plan->last_shape = find_shape(plan, batch);
     TRY(gpu_stage_batch(&plan->base, batch, &shape->base, error));
+    void *draws = plan->base.host + plan->offsets.host_draws;
+    if (shape->draws)
+        memcpy(draws, batch->draws, sizeof *batch->draws * batch->rows[ROWS_OUTPUT]);
     int launches = 0;
     size_t picked = gpu_candidates_size(&shape->base);
     cudaError_t started = plan->pinned ? cudaSuccess : cuda_send_batch(plan, shape);
@@ -131,6 +136,8 @@ enum status cuda_run(struct plan *plan, const struct batch *batch, struct candid
     TRY(cuda_check(started, "start a step", error));
     TRY(cuda_check(ended, "run a step", error));
     gpu_read_candidates(&plan->base, &shape->base, candidates);
+    if (shape->draws)
+        memcpy(batch->draws, draws, sizeof *batch->draws * batch->rows[ROWS_OUTPUT]);
     return batch->op_seconds ? add_times(plan, launches, batch->op_seconds, error) : STATUS_OK;
 }
 

@@ -1,6 +1,7 @@
 // Mixture of experts, apart from its products: the router's top-k, sorting rows by expert, and the
 // weighted sum of the experts' results.
-#include "backends/cuda/kernels/common.cuh"
+#include "backends/cuda/kernels/choose.cuh"
+#include "backends/cuda/kernels/row_gate.cuh"
 
 namespace {
 
@@ -22,30 +23,30 @@ DEVICE bool in_best_groups(const choose_job &job, const uint64_t *keys, float me
     return rank < job.groups_used;
 }
 
-// A thread for each expert finds its rank by counting those above it. A whole step waits for this,
-// so a PLAIN softmax router has a kernel with no other branches.
-template <bool PLAIN>
+// A warp takes a row.
+__global__ void warp_choose_kernel(PARAMETER choose_job job, PARAMETER pdl_link link) {
+    link.start_and_wait();
+    warp_choice(job, blockIdx.x).write(job, blockIdx.x);
+}
+
+// For any router. A thread for each expert finds its rank by counting those above it.
 __global__ void __launch_bounds__(EXPERT_LIMIT)
     choose_kernel(PARAMETER choose_job job, PARAMETER pdl_link link) {
-    const bool sigmoid = !PLAIN && job.sigmoid;
+    const bool sigmoid = job.sigmoid;
     __shared__ uint64_t keys[EXPERT_LIMIT];
     __shared__ float ranked_scores[EXPERT_LIMIT];
     __shared__ int ranked_experts[EXPERT_LIMIT];
     link.start();
     int expert = threadIdx.x, rank = 0;
     float scale = job.expert_scales ? job.expert_scales[expert] : 1;
-    float bias = job.bias ? job.bias[expert] : 0;
     float choice_bias = job.choice_bias ? job.choice_bias[expert] : 0;
     link.wait();
-    const float *scores = job.scores + (size_t)blockIdx.x * 2 * job.stride +
-                          expert / TILE_ROWS * job.terms * TILE_ROWS + expert % TILE_ROWS;
-    float score =
-        scores[0] + (scores[job.stride] + (job.terms == 2 ? scores[TILE_ROWS] : 0)) + bias;
+    float score = router_score(job, blockIdx.x, expert);
     if (sigmoid)
         score = 1 / (1 + expf(-score));
     uint64_t key = keys[expert] = rank_key(score + choice_bias, expert);
     __syncthreads();
-    if (!PLAIN && job.groups) {
+    if (job.groups) {
         if (!in_best_groups(job, keys, score + choice_bias, ranked_scores))
             key = keys[expert] = rank_key(-INFINITY, expert);
         __syncthreads();
@@ -126,14 +127,24 @@ __global__ void __launch_bounds__(COMBINE_THREADS, 16)
     link.start();
     int row = blockIdx.x, column = 4 * (blockIdx.y * COMBINE_THREADS + threadIdx.x);
     float sums[4] = {};
-    if (job.biases) {
-        if (job.rows > 1) // the route of one row is behind a fence, so it may be read early
-            wait_for_previous_kernel();
+    // One row's route, and the router's input, are behind a fence, so they may be read early.
+    if (job.rows > 1)
+        wait_for_previous_kernel();
+    if (job.biases)
         add_biases(job, row, column, sums);
-    }
+    float gate = job.gate.rows ? row_gate_factor<COMBINE_THREADS>(job.gate, row) : 0;
     link.wait();
     if (column >= job.width)
         return;
+    size_t at = (size_t)row * job.width + column;
+    float addends[4];
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        size_t own = at + min(i, job.width - 1 - column);
+        addends[i] = job.addend ? job.addend[own] : 0;
+        if (job.gate.rows)
+            addends[i] = fmaf(job.gate.in[own], gate, addends[i]);
+    }
 #pragma unroll 1
     for (int first = 0; first < job.used; first += AT_ONCE) {
         int places[AT_ONCE];
@@ -156,10 +167,9 @@ __global__ void __launch_bounds__(COMBINE_THREADS, 16)
             sums[3] = fmaf(weights[i], results[i].w, sums[3]);
         }
     }
-    size_t at = (size_t)row * job.width + column;
 #pragma unroll
     for (int i = 0; i < 4; i++)
-        sums[i] += job.addend && column + i < job.width ? job.addend[at + i] : 0;
+        sums[i] += addends[i];
     if (job.width % 4 == 0) {
         *(float4 *)(job.out + at) = make_float4(sums[0], sums[1], sums[2], sums[3]);
         return;
@@ -173,8 +183,10 @@ __global__ void __launch_bounds__(COMBINE_THREADS, 16)
 } // namespace
 
 void cuda_launch_choose(launcher *launcher, const choose_job *job) {
-    launch(launcher, job->sigmoid || job->groups ? choose_kernel<false> : choose_kernel<true>,
-           job->rows, job->experts, 0, *job);
+    if (cuda_warp_chooses(job))
+        launch(launcher, warp_choose_kernel, job->rows, 32, 0, *job);
+    else
+        launch(launcher, choose_kernel, job->rows, job->experts, 0, *job);
 }
 
 void cuda_launch_group(launcher *launcher, const group_job *job) {

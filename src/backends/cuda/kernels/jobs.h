@@ -352,7 +352,7 @@ struct flash_job {
 
 // Products
 
-enum { PART_LIMIT = 3 };
+enum { PART_LIMIT = 4 };
 
 struct product_part {
     uintptr_t weights; // an address, or an offset in an expert's slot
@@ -403,14 +403,33 @@ struct int8_job {
     int slices; // split-K, if above 1: out is then [slices][rows][width]
 };
 
+// The router's top-k, as op_route defines it.
+struct choose_job {
+    const float *scores; // [rows][2][stride]; a score is the sum of its terms
+    const float *expert_scales, *bias, *choice_bias;
+    float *route;
+    int rows, stride, terms, experts, used, groups, groups_used;
+    bool normalise, sigmoid;
+};
+
+enum { WARP_EXPERT_LIMIT = 256 };
+
+// Whether one warp can make the choice, so that it may be fused into a product.
+static inline bool cuda_warp_chooses(const struct choose_job *job) {
+    return !job->sigmoid && !job->groups && job->experts <= WARP_EXPERT_LIMIT && job->used <= 32;
+}
+
 // A product for one row of the batch. The chain of norms or the merge that makes its input may be
 // fused into it. `product.rows` is still above 1 for a `split` input, or for the row's experts.
 struct single_job {
     struct product_job product;
     struct chain_job chain; // if its count is not 0
     struct merge_job merge; // if its rows are not 0
+    // If its rows are not 0, the first block writes this route, unless that is NULL. A product of
+    // experts then chooses them from the scores, and does not read `route`.
+    struct choose_job choose;
     const float *route;
-    bool route_ready;  // `route` may be read before the PDL wait
+    bool route_ready;  // `route` or the scores may be read before the PDL wait
     bool split;        // as in convert_job
     bool shares_input; // every row reads the operand's first
 };
@@ -442,15 +461,6 @@ struct heads_job {
 
 // Experts
 
-// The router's top-k, as op_route defines it.
-struct choose_job {
-    const float *scores; // [rows][2][stride]; a score is the sum of its terms
-    const float *expert_scales, *bias, *choice_bias;
-    float *route;
-    int rows, stride, terms, experts, used, groups, groups_used;
-    bool normalise, sigmoid;
-};
-
 // Sorts the choices of all rows into groups of one expert each.
 struct group_job {
     const float *route;
@@ -460,6 +470,12 @@ struct group_job {
     int rows, used, experts, group_rows, capacity;
 };
 
+struct row_gate_job {
+    const float *in, *gate, *weights, *addend;
+    float *out;
+    int rows, width, gate_width;
+};
+
 // out = addend + the weighted sum of each row's experts.
 struct combine_job {
     const float *route, *results, *addend;
@@ -467,6 +483,7 @@ struct combine_job {
     const int32_t *places; // NULL for one row, whose results are in order
     float *out;
     int rows, used, width, stride;
+    struct row_gate_job gate; // if its rows are not 0, its gated input is added to `addend`
 };
 
 // Images and audio; program.h defines the ops
@@ -545,6 +562,13 @@ struct scan_job {
     bool tiled_heads;
 };
 
+// For many rows, on a GPU with bf16. `scan.v` is aligned to 16 bytes.
+struct chunked_scan_job {
+    struct scan_job scan;
+    uint8_t *chunks; // cuda_scan_chunks_size bytes
+    int rows;
+};
+
 struct gated_norm_job {
     const float *in, *gate, *weight;
     float *out;        // or NULL
@@ -554,10 +578,15 @@ struct gated_norm_job {
     bool gate_first, tiled;
 };
 
-struct row_gate_job {
-    const float *in, *gate, *weights, *addend;
-    float *out;
-    int rows, width, gate_width;
+enum { MIXER_VALUE_LIMIT = 128, MIXER_KEY_HEAD_LIMIT = 64 };
+
+// A mixer is three ops fused, for a few rows: a convolution that gives all queries, keys and
+// values, in that order; the delta rule; and a norm of each head, with its gate after it.
+struct mixer_job {
+    struct causal_conv_job conv;
+    struct scan_job scan;
+    struct gated_norm_job norm;
+    int32_t *tickets; // [sequences][key heads]; zeros before and after
 };
 
 struct join_job {
@@ -575,6 +604,23 @@ struct pick_job {
     uint64_t *maxima; // [rows][PICK_SEGMENTS]
     void *candidates; // [rows][wanted] of a token and a logit
     int rows, width, wanted;
+};
+
+// A draw from each row of the logits
+
+enum { DRAW_PARTS = 64 };
+
+// What is known of some of a row's tokens.
+struct draw_part {
+    uint64_t winner;      // the rank_key of the largest perturbed logit
+    float largest, total; // of the scaled logits, and of their exponentials relative to that
+};
+
+struct draw_job {
+    const float *logits;
+    struct draw_part *parts; // [rows][DRAW_PARTS]
+    struct draw *draws;      // [rows], in pinned memory
+    int rows, width;
 };
 
 cudaError_t cuda_probe(struct gpu *gpu);
@@ -621,6 +667,9 @@ void cuda_launch_filter(struct launcher *launcher, const struct filter_job *job)
 void cuda_launch_band(struct launcher *launcher, const struct band_job *job);
 void cuda_launch_causal_conv(struct launcher *launcher, const struct causal_conv_job *job);
 void cuda_launch_scan(struct launcher *launcher, const struct scan_job *job);
+size_t cuda_scan_chunks_size(const struct chunked_scan_job *job);
+void cuda_launch_chunked_scan(struct launcher *launcher, const struct chunked_scan_job *job);
+void cuda_launch_mixer(struct launcher *launcher, const struct mixer_job *job);
 void cuda_launch_gated_norm(struct launcher *launcher, const struct gated_norm_job *job);
 void cuda_launch_row_gate(struct launcher *launcher, const struct row_gate_job *job);
 void cuda_launch_join(struct launcher *launcher, const struct join_job *job);
@@ -631,6 +680,7 @@ void cuda_launch_index_heads(struct launcher *launcher, const struct index_job *
 // Two kernels: one scores the blocks, and one lists the best.
 void cuda_launch_index_search(struct launcher *launcher, const struct index_job *job);
 void cuda_launch_pick(struct launcher *launcher, const struct pick_job *job);
+void cuda_launch_draw(struct launcher *launcher, const struct draw_job *job);
 
 #ifdef __cplusplus
 }

@@ -13,9 +13,11 @@ DEVICE strip_place place_strip(const product_job &job, int strip) {
     if (job.gated)
         return {strip & 1, strip >> 1};
     int first = job.parts[0].strips, second = first + job.parts[1].strips;
+    int third = second + job.parts[2].strips;
     return strip < first    ? strip_place{0, strip}
            : strip < second ? strip_place{1, strip - first}
-                            : strip_place{2, strip - second};
+           : strip < third  ? strip_place{2, strip - second}
+                            : strip_place{3, strip - third};
 }
 
 DEVICE const uint8_t *strip_address(const product_job &job, const uint8_t *slot, int strip) {

@@ -27,7 +27,9 @@ constexpr int LEAST_RING_BYTES = 32768;
 
 // The most tiles that a warp multiplies without a branch or a wait between them.
 SHARED_CODE constexpr int chunk_limit(int code) {
-    return code % CODE_COMPACT == 4 ? 6 : code == CODE_BF16 ? 2 : 3;
+    return code % CODE_COMPACT == 4 || code % CODE_COMPACT == CODE_E2M1 ? 6
+           : code == CODE_BF16                                          ? 2
+                                                                        : 3;
 }
 
 // Does the PDL wait, and leaves the input row in shared memory. Each block computes all of it: from
@@ -156,7 +158,9 @@ DEVICE void multiply(const single_launch &launch, const pdl_link &link, int warp
                            in_register(sums));
     };
     int code = launch.job.product.format.code;
-    if constexpr (!COMMON)
+    if (code == (COMMON ? 0 : CODE_COMPACT) + CODE_E2M1)
+        sum(constant<(COMMON ? 0 : CODE_COMPACT) + CODE_E2M1>());
+    else if constexpr (!COMMON)
         with_rare_code(code, sum);
     else if (code == CODE_BF16)
         sum(constant<CODE_BF16>());
@@ -176,12 +180,11 @@ DEVICE float add_slices(const float *sums, int shift) {
 }
 
 // The epilogue. Helpers load their first biases and addends while the workers still multiply.
-DEVICE void write_results(const single_launch &launch, const pdl_link &link,
+DEVICE void write_results(const single_launch &launch, const pdl_link &link, int expert,
                           block_barriers &barriers) {
     const product_job &product = launch.job.product;
     int shift = slice_shift(product.tiles), elements = block_units(launch) * TILE_ROWS;
     int helpers = blockDim.x - WORKERS, element = blockDim.x - 1 - threadIdx.x;
-    int expert = has_expert_biases(product) ? find_expert(launch.job) : 0;
 #pragma unroll 1
     do {
         int strip = element / TILE_ROWS << product.gated, within = element % TILE_ROWS;
@@ -224,9 +227,14 @@ __global__ void __maxnreg__(SHARING_REGISTERS)
 #if HAS_WARPGROUPS
         warpgroup_shrink_registers<HELPER_REGISTERS>();
 #endif
-        feed_ring<!COMMON>(launch, threadIdx.x - WORKERS, barriers);
+        int expert = find_expert(launch.job);
+        feed_ring<!COMMON>(launch, expert, threadIdx.x - WORKERS, barriers);
         __syncwarp();
-        write_results(launch, link, barriers);
+        if (launch.job.choose.route && warp == WARPS + 1 && !(blockIdx.x | blockIdx.y)) {
+            wait_for_previous_kernel();
+            warp_choice(launch.job.choose, 0).write(launch.job.choose, 0);
+        }
+        write_results(launch, link, expert, barriers);
     }
 }
 
@@ -270,6 +278,8 @@ void cuda_launch_single(launcher *launcher, const single_job *job) {
     int block_strips = DIVIDE_UP(units, blocks) << product.gated;
     int rounds = DIVIDE_UP(block_strips << slice_shift(product.tiles), WARPS);
     single_launch plan = {*job, units / blocks, units % blocks};
+    if (product.format.code % CODE_COMPACT == CODE_TABLE && has_e2m1_levels(product.format))
+        plan.job.product.format.code += CODE_E2M1 - CODE_TABLE;
     plan.sums_at = product.tiles * TILE_COLUMNS * 2;
     plan.ring_at = plan.sums_at + rounds * WARPS * TILE_ROWS * (int)sizeof(float);
     int ring_bytes = lay_out_ring(gpu, plan, rounds), threads = WORKERS + HELPERS;

@@ -1,52 +1,72 @@
-// Recurrent layers. The same kernels serve a prompt and a single row: they take one row after
-// another, with the state in registers. Earlier steps stored that, so it loads before the PDL wait.
-#include "backends/cuda/kernels/product.cuh"
+// Recurrent layers, one row after another, with the state in registers. Earlier steps stored that,
+// so it loads before the PDL wait.
+#include "backends/cuda/kernels/scan.cuh"
 
 namespace {
 
-constexpr int THREADS = 128, WARPS = THREADS / 32;
-
-// The op's state after `rows` rows of a sequence, or NULL if that has no slot.
-DEVICE float *state_after(const state_view &state, const sequence_span &sequence, int rows) {
-    uint8_t *slot = state.pages[sequence.slots + rows];
-    return slot ? (float *)(slot + state.offset) : nullptr;
-}
-
 // ---- Causal convolution
 
-constexpr int CONV_ROWS = 8, CONV_BLOCK_LIMIT = 64, HISTORY = TAP_LIMIT - 1;
+constexpr int CONV_THREADS = 128, CONV_ROWS = 8, CONV_BLOCK_LIMIT = 64, HISTORY = TAP_LIMIT - 1;
 
-// A thread takes one channel, CONV_ROWS rows at a time. Fewer taps are padded with zeros in front.
-__global__ void causal_conv_kernel(PARAMETER causal_conv_job job, PARAMETER pdl_link link) {
-    link.start();
-    int channel = MIN((int)(blockIdx.x * THREADS + threadIdx.x), job.channels - 1);
-    int padding = TAP_LIMIT - job.taps;
-    const sequence_span sequence = job.state.sequences[blockIdx.z];
-    const float *history = state_after(job.state, sequence, 0);
-    const float *in = job.in + (size_t)sequence.first * job.in_stride + channel;
-    auto input = [&](int row) {
-        if (row >= 0)
-            return row < sequence.count ? in[(size_t)row * job.in_stride] : 0;
-        int tap = row + job.taps - 1;
-        return history && tap >= 0 ? history[tap * job.channels + channel] : 0;
-    };
-    auto keep = [&](float *state, const float *last) {
+// Fewer taps than TAP_LIMIT are padded with zeros in front.
+struct conv_channel {
+    float weights[TAP_LIMIT], bias;
+    int channel;
+
+    conv_channel() = default;
+
+    __device__ __forceinline__ conv_channel(const causal_conv_job &job, int index)
+        : bias(job.bias ? job.bias[index] : 0), channel(index) {
+#pragma unroll
+        for (int t = 0; t < TAP_LIMIT; t++)
+            weights[t] = tap(job, job.weights, t);
+    }
+
+    // Of the weights, or of a state; which may be NULL for zeros.
+    __device__ __forceinline__ float tap(const causal_conv_job &job, const float *taps,
+                                         int t) const {
+        t -= TAP_LIMIT - job.taps;
+        return taps && t >= 0 ? taps[t * job.channels + channel] : 0;
+    }
+
+    __device__ __forceinline__ float apply(const causal_conv_job &job, const float *x) const {
+        float sum = bias;
+#pragma unroll
+        for (int t = 0; t < TAP_LIMIT; t++)
+            sum = fmaf(weights[t], x[t], sum);
+        return activate(job.activation, sum);
+    }
+
+    __device__ __forceinline__ void keep(const causal_conv_job &job, float *state,
+                                         const float *last) const {
+        int padding = TAP_LIMIT - job.taps;
 #pragma unroll
         for (int t = 0; t < HISTORY; t++)
             if (t >= padding)
                 state[(t - padding) * job.channels + channel] = last[t];
+    }
+};
+
+// A thread takes one channel, CONV_ROWS rows at a time.
+__global__ void causal_conv_kernel(PARAMETER causal_conv_job job, PARAMETER pdl_link link) {
+    link.start();
+    int channel = blockIdx.x * CONV_THREADS + threadIdx.x;
+    const conv_channel conv(job, MIN(channel, job.channels - 1));
+    const sequence_span sequence = job.state.sequences[blockIdx.z];
+    const float *history = state_after(job.state, sequence, 0);
+    const float *in = job.in + (size_t)sequence.first * job.in_stride + conv.channel;
+    auto input = [&](int row) {
+        if (row < 0)
+            return conv.tap(job, history, HISTORY + row);
+        return row < sequence.count ? in[(size_t)row * job.in_stride] : 0;
     };
-    float weights[TAP_LIMIT], x[HISTORY + CONV_ROWS], bias = job.bias ? job.bias[channel] : 0;
-#pragma unroll
-    for (int t = 0; t < TAP_LIMIT; t++)
-        weights[t] = t >= padding ? job.weights[(t - padding) * job.channels + channel] : 0;
-    float old[HISTORY], last[HISTORY];
+    float x[HISTORY + CONV_ROWS], old[HISTORY], last[HISTORY];
 #pragma unroll
     for (int t = 0; t < HISTORY; t++)
         old[t] = blockIdx.y ? 0 : input(t - HISTORY);
     float *final_state = state_after(job.state, sequence, sequence.count);
     link.wait();
-    if ((int)(blockIdx.x * THREADS + threadIdx.x) != channel)
+    if (channel >= job.channels)
         return;
 
 #pragma unroll
@@ -66,27 +86,19 @@ __global__ void causal_conv_kernel(PARAMETER causal_conv_job job, PARAMETER pdl_
         }
 #pragma unroll
         for (int i = 0; i < CONV_ROWS; i++) {
-            float sum = bias;
-#pragma unroll
-            for (int t = 0; t < TAP_LIMIT; t++)
-                sum = fmaf(weights[t], x[i + t], sum);
+            float result = conv.apply(job, x + i);
             if (first + i < sequence.count)
-                job.out[(size_t)(sequence.first + first + i) * job.channels + channel] =
-                    activate(job.activation, sum);
+                job.out[(size_t)(sequence.first + first + i) * job.channels + channel] = result;
             if (states[i])
-                keep(states[i], x + i + 1);
+                conv.keep(job, states[i], x + i + 1);
         }
     }
     // The last slot may be the first, so the thread that read the one writes the other.
     if (blockIdx.y == 0)
-        keep(final_state, last);
+        conv.keep(job, final_state, last);
 }
 
 // ---- Scan
-
-// A block has one tile of a head's state. Each pair of columns is spread over KEY_LANES lanes.
-constexpr int KEY_LANES = 8, SCAN_ROWS = THREADS / KEY_LANES;
-static_assert(THREADS == KEY_LANES * STATE_TILE / 2, "a thread has two columns");
 
 // With the norms of q and k folded in, both rules come to this, where S is the old state:
 //   u = write * v - erase * S^T k;  out = read * S^T q + overlap * u;  S = decay * S + k u^T
@@ -96,8 +108,25 @@ struct scan_factors {
     float *state; // to write after this row, or NULL
 };
 
-DEVICE float dot(float4 a, float4 b, float sum) {
-    return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
+// SCAN_ROWS rows in shared memory, with one tile of their values.
+template <int QUADS> struct scan_rows {
+    float4 q[SCAN_ROWS][QUADS][KEY_LANES], k[SCAN_ROWS][QUADS][KEY_LANES];
+    float v[SCAN_ROWS][STATE_TILE];
+    scan_factors factors[SCAN_ROWS];
+};
+
+// `gates` is from head_gates::apply.
+template <int QUADS>
+DEVICE scan_factors find_factors(const scan_job &job, const key_part<QUADS> &q,
+                                 const key_part<QUADS> &k, float2 gates, float *state) {
+    float decay = expf(gates.x), k_scale = k.scale(job, 1), q_scale = q.scale(job, job.key_size);
+    float write = gates.y * k_scale;
+    return {decay,
+            write,
+            job.strengths ? write * k_scale * decay : 0,
+            decay * q_scale,
+            q.times(k) * q_scale,
+            state};
 }
 
 DEVICE float4 decay_and_add(float4 state, float decay, float4 k, float u) {
@@ -105,297 +134,338 @@ DEVICE float4 decay_and_add(float4 state, float decay, float4 k, float u) {
                        fmaf(k.z, u, state.z * decay), fmaf(k.w, u, state.w * decay));
 }
 
-template <int FIRST, int LAST> DEVICE float sum_lanes(float value) {
-#pragma unroll
-    for (int distance = FIRST; distance <= LAST; distance *= 2)
-        value += __shfl_xor_sync(ALL_LANES, value, distance);
-    return value;
-}
+// A thread's part of a tile of the state: some keys of two columns. Neighbouring lanes have the
+// same keys, so that shared memory broadcasts q and k.
+template <int QUADS> struct state_columns {
+    float4 quads[2][QUADS];
 
-template <int QUADS> struct scan_tile {
-    float4 q[SCAN_ROWS][QUADS][KEY_LANES], k[SCAN_ROWS][QUADS][KEY_LANES];
-    float4 v[SCAN_ROWS][KEY_LANES];
-    scan_factors factors[SCAN_ROWS];
+    static __device__ __forceinline__ int part() {
+        return threadIdx.x % 32 / 4;
+    }
+
+    static __device__ __forceinline__ int first_column() {
+        return 2 * (threadIdx.x % TILE_THREADS / 32 * 4 + threadIdx.x % 4);
+    }
+
+    // The lower half of a warp finishes the first column's output, and the upper the second's.
+    static __device__ __forceinline__ bool finishes_second() {
+        return threadIdx.x & 16;
+    }
+
+    static __device__ __forceinline__ int index(const scan_job &job, int head, int tile) {
+        return state_index(job, head, 4 * part(), tile * STATE_TILE + first_column());
+    }
+
+    __device__ __forceinline__ void load(const float *state, int index) {
+#pragma unroll
+        for (int i = 0; i < 2 * QUADS; i++)
+            quads[i / QUADS][i % QUADS] = state
+                                              ? ((const float4 *)(state + index))[i * TILE_THREADS]
+                                              : make_float4(0, 0, 0, 0);
+    }
+
+    __device__ __forceinline__ void store(float *state, int index) const {
+#pragma unroll
+        for (int i = 0; i < 2 * QUADS; i++)
+            ((float4 *)(state + index))[i * TILE_THREADS] = quads[i / QUADS][i % QUADS];
+    }
+
+    // Takes in a row, and returns its output.
+    __device__ __forceinline__ float advance(const scan_rows<QUADS> &rows, int row, float skip) {
+        const scan_factors &factors = rows.factors[row];
+        float2 v = *(const float2 *)&rows.v[row][first_column()];
+        float4 k[QUADS];
+        float recalled[2][2] = {}, read[2] = {}, u[2];
+#pragma unroll
+        for (int i = 0; i < QUADS; i++) {
+            k[i] = rows.k[row][i][part()];
+            recalled[0][i % 2] = dot(quads[0][i], k[i], recalled[0][i % 2]);
+            recalled[1][i % 2] = dot(quads[1][i], k[i], recalled[1][i % 2]);
+        }
+#pragma unroll
+        for (int c = 0; c < 2; c++)
+            u[c] = fmaf(-factors.erase, sum_lanes<4, 16>(recalled[c][0] + recalled[c][1]),
+                        factors.write * (c ? v.y : v.x));
+#pragma unroll
+        for (int i = 0; i < QUADS; i++) {
+            float4 q = rows.q[row][i][part()];
+#pragma unroll
+            for (int c = 0; c < 2; c++) {
+                read[c] = dot(quads[c][i], q, read[c]);
+                quads[c][i] = decay_and_add(quads[c][i], factors.decay, k[i], u[c]);
+            }
+        }
+        bool second = finishes_second();
+        float other = __shfl_xor_sync(ALL_LANES, second ? read[0] : read[1], 16);
+        float sum = sum_lanes<4, 8>((second ? read[1] : read[0]) + other);
+        return fmaf(factors.read, sum,
+                    fmaf(factors.overlap, second ? u[1] : u[0], skip * (second ? v.y : v.x)));
+    }
 };
 
-// A thread's share of the next SCAN_ROWS rows, on its way from memory to the shared tile.
+// A thread's share of the next SCAN_ROWS rows, on its way from memory to shared memory.
 template <int QUADS> struct scan_inputs {
-    float4 q[QUADS], k[QUADS];
-    float v[4], step, strength;
+    head_gates gates;
+    key_part<QUADS> q, k;
+    float v[4];
     float *state;
 
     __device__ __forceinline__ void load(const scan_job &job, const sequence_span &sequence,
                                          int first) {
-        int head = blockIdx.y, part = threadIdx.x % KEY_LANES;
+        int head = blockIdx.y, column = blockIdx.x * STATE_TILE + threadIdx.x % KEY_LANES * 4;
         int index = MIN(first + (int)threadIdx.x / KEY_LANES, sequence.count - 1);
         size_t row = sequence.first + index;
-        int key_head = job.tiled_heads ? head % job.key_heads : head / (job.heads / job.key_heads);
-        size_t keys = row * job.in_stride + key_head * job.key_size;
-#pragma unroll
-        for (int i = 0; i < QUADS; i++) {
-            q[i] = ((const float4 *)(job.q + keys))[i * KEY_LANES + part];
-            k[i] = ((const float4 *)(job.k + keys))[i * KEY_LANES + part];
-        }
-        int column = blockIdx.x * STATE_TILE + 4 * part;
+        size_t keys = row * job.in_stride + key_head_of(job, head) * job.key_size;
+        q.load(job.q + keys);
+        k.load(job.k + keys);
 #pragma unroll
         for (int i = 0; i < 4; i++)
             v[i] = column < job.value_size
                        ? job.v[row * job.in_stride + head * job.value_size + column + i]
                        : 0;
-        step = job.steps[row * job.step_stride + head];
-        strength = job.strengths ? job.strengths[row * job.strength_stride + head] : 0;
+        gates.load(job, head, row);
         state = state_after(job.state, sequence, index + 1);
     }
 
-    __device__ __forceinline__ void share(const scan_job &job, float step_bias, float decay_rate,
-                                          scan_tile<QUADS> &tile) const {
+    __device__ __forceinline__ void share(const scan_job &job, scan_rows<QUADS> &rows) const {
         int row = threadIdx.x / KEY_LANES, part = threadIdx.x % KEY_LANES;
-        float qq = 0, kk = 0, qk = 0;
 #pragma unroll
         for (int i = 0; i < QUADS; i++) {
-            tile.q[row][i][part] = q[i];
-            tile.k[row][i][part] = k[i];
-            qq = dot(q[i], q[i], qq);
-            kk = dot(k[i], k[i], kk);
-            qk = dot(q[i], k[i], qk);
+            rows.q[row][i][part] = q.quads[i];
+            rows.k[row][i][part] = k.quads[i];
         }
-        tile.v[row][part] = make_float4(v[0], v[1], v[2], v[3]);
-        qq = sum_lanes<1, KEY_LANES / 2>(qq);
-        kk = sum_lanes<1, KEY_LANES / 2>(kk);
-        qk = sum_lanes<1, KEY_LANES / 2>(qk);
-        float x = step + step_bias, softplus = x > 20 ? x : log1pf(expf(x));
-        float decay = expf(softplus * decay_rate);
-        scan_factors factors = {decay, softplus, 0, decay, qk, state};
-        if (job.strengths) {
-            float k_scale = rsqrtf(kk + 1e-6f),
-                  q_scale = rsqrtf((qq + 1e-6f) * (float)job.key_size);
-            factors.write = activate(ACTIVATE_SIGMOID, strength) * k_scale;
-            factors.erase = factors.write * k_scale * decay;
-            factors.read *= q_scale;
-            factors.overlap *= q_scale;
-        }
+        ((float4 *)rows.v[row])[part] = make_float4(v[0], v[1], v[2], v[3]);
+        const scan_factors factors = find_factors(job, q, k, gates.apply(job), state);
         if (part == 0)
-            tile.factors[row] = factors;
+            rows.factors[row] = factors;
     }
 };
 
-// Keys are 32 * QUADS long. In memory, a tile of the state is the threads' registers in turn.
+// A block has one tile of a head's state. Keys are 32 * QUADS long.
 template <int QUADS>
-__global__ void __launch_bounds__(THREADS)
+__global__ void __launch_bounds__(TILE_THREADS)
     scan_kernel(PARAMETER scan_job job, PARAMETER pdl_link link) {
     link.start();
-    scan_tile<QUADS> &tile = *(scan_tile<QUADS> *)shared_memory();
-    int head = blockIdx.y, lane = threadIdx.x % 32;
-    // Neighbouring lanes read the same keys, which shared memory then broadcasts.
-    int part = lane / 4, pair = threadIdx.x / 32 * 4 + lane % 4;
+    auto &rows = *(scan_rows<QUADS> *)shared_memory();
     const sequence_span sequence = job.state.sequences[blockIdx.z];
-    size_t own = (size_t)(head * gridDim.x + blockIdx.x) * 2 * QUADS * THREADS + threadIdx.x;
-    const float4 *from = (const float4 *)state_after(job.state, sequence, 0);
-    float4 state[2][QUADS];
-#pragma unroll
-    for (int i = 0; i < 2 * QUADS; i++)
-        state[i / QUADS][i % QUADS] = from ? from[own + i * THREADS] : make_float4(0, 0, 0, 0);
-    float step_bias = job.step_bias[head], decay_rate = job.decay_rates[head];
+    state_columns<QUADS> state;
+    int head = blockIdx.y, own = state.index(job, head, blockIdx.x);
+    state.load(state_after(job.state, sequence, 0), own);
+    scan_inputs<QUADS> inputs = {{job.step_bias[head], job.decay_rates[head]}};
     float skip = job.skips ? job.skips[head] : 0;
-    // Of each pair, the lower half of the lanes finishes the first column, and the upper the
-    // second.
-    bool second = lane >= 16;
-    int column = blockIdx.x * STATE_TILE + 2 * pair + second, width = job.heads * job.value_size;
-    bool writes = part % 4 == 0 && column < job.value_size;
+    int column = blockIdx.x * STATE_TILE + state.first_column() + state.finishes_second();
+    int width = job.heads * job.value_size;
+    bool writes = state.part() % 4 == 0 && column < job.value_size;
     float *out = job.out + (size_t)sequence.first * width + head * job.value_size + column;
     link.wait();
 
-    scan_inputs<QUADS> inputs;
     inputs.load(job, sequence, 0);
     for (int first = 0; first < sequence.count; first += SCAN_ROWS) {
         __syncthreads();
-        inputs.share(job, step_bias, decay_rate, tile);
+        inputs.share(job, rows);
         __syncthreads();
         if (first + SCAN_ROWS < sequence.count)
             inputs.load(job, sequence, first + SCAN_ROWS);
-        int rows = MIN(SCAN_ROWS, sequence.count - first);
+        int count = MIN(SCAN_ROWS, sequence.count - first);
 #pragma unroll 2
-        for (int row = 0; row < rows; row++, out += width) {
-            const scan_factors factors = tile.factors[row];
-            float2 v = ((const float2 *)tile.v[row])[pair];
-            float4 k[QUADS];
-            float recalled[2][2] = {}, read[2] = {}, u[2];
-#pragma unroll
-            for (int i = 0; i < QUADS; i++) {
-                k[i] = tile.k[row][i][part];
-                recalled[0][i % 2] = dot(state[0][i], k[i], recalled[0][i % 2]);
-                recalled[1][i % 2] = dot(state[1][i], k[i], recalled[1][i % 2]);
-            }
-#pragma unroll
-            for (int c = 0; c < 2; c++)
-                u[c] = fmaf(-factors.erase, sum_lanes<4, 16>(recalled[c][0] + recalled[c][1]),
-                            factors.write * (c ? v.y : v.x));
-#pragma unroll
-            for (int i = 0; i < QUADS; i++) {
-                float4 q = tile.q[row][i][part];
-#pragma unroll
-                for (int c = 0; c < 2; c++) {
-                    read[c] = dot(state[c][i], q, read[c]);
-                    state[c][i] = decay_and_add(state[c][i], factors.decay, k[i], u[c]);
-                }
-            }
-            float other = __shfl_xor_sync(ALL_LANES, second ? read[0] : read[1], 16);
-            float sum = sum_lanes<4, 8>((second ? read[1] : read[0]) + other);
+        for (int row = 0; row < count; row++, out += width) {
+            float result = state.advance(rows, row, skip);
             if (writes)
-                *out =
-                    fmaf(factors.read, sum,
-                         fmaf(factors.overlap, second ? u[1] : u[0], skip * (second ? v.y : v.x)));
-            if (factors.state) {
-#pragma unroll
-                for (int i = 0; i < 2 * QUADS; i++)
-                    ((float4 *)factors.state)[own + i * THREADS] = state[i / QUADS][i % QUADS];
-            }
+                *out = result;
+            if (float *slot = rows.factors[row].state)
+                state.store(slot, own);
         }
     }
 }
 
-// ---- Gates
+// ---- The convolution, the scan and the gated norm, fused
 
-// A warp takes one span. Its first HELD elements a lane, which are all of a head, stay in
-// registers.
-__global__ void gated_norm_kernel(PARAMETER gated_norm_job job, PARAMETER pdl_link link) {
-    constexpr int HELD = 4;
+constexpr int MIXER_THREADS = MIXER_VALUE_LIMIT / STATE_TILE * TILE_THREADS;
+// The first threads convolve one channel each, and the last take a column through the norm.
+constexpr int CHANNEL_THREADS = MIXER_THREADS - MIXER_VALUE_LIMIT;
+// What is left of an SM beside the larger block of a product for one row.
+constexpr int MIXER_REGISTERS = 56;
+constexpr int MIXER_ROW_LIMIT = 64; // FEW_ROWS
+
+// A channel of the convolution with its latest inputs.
+struct running_conv : conv_channel {
+    float history[HISTORY];
+};
+
+// All that can wait here does, since the state takes most of the registers.
+struct mixer_memory {
+    float4 mixed[CHANNEL_THREADS / 4]; // the row's query, key and value
+    float4 out[MIXER_VALUE_LIMIT / 4];
+    float norm_weights[MIXER_VALUE_LIMIT];
+    running_conv channels[CHANNEL_THREADS];
+    float *slots[MIXER_ROW_LIMIT + 1][2]; // of the convolution and of the scan, before each row
+    float step_bias, decay_rate, decay, strength;
+    int ticket; // how many heads with the same key head had read its channels before this one
+};
+
+// Takes a row into one tile of the state, and leaves that tile's outputs in `shared`.
+template <int QUADS>
+DEVICE void apply_delta_rule(state_columns<QUADS> &state, mixer_memory &shared) {
+    const float4 *q = shared.mixed + state.part(), *k = q + QUADS * KEY_LANES;
+    int pair = (threadIdx.x / TILE_THREADS * STATE_TILE + state.first_column()) / 2;
+    float sums[3] = {}, u[2];
+    auto multiply = [&](float4 x, int i) {
+        sums[0] = dot(state.quads[0][i], x, sums[0]);
+        sums[1] = dot(state.quads[1][i], x, sums[1]);
+        sums[2] = dot(x, x, sums[2]);
+    };
+    auto add_parts = [&] {
+#pragma unroll
+        for (float &sum : sums)
+            sum = sum_lanes<4, 16>(sum);
+    };
+#pragma unroll
+    for (int i = 0; i < QUADS; i++)
+        multiply(k[i * KEY_LANES], i);
+    add_parts();
+    float2 v = ((const float2 *)(shared.mixed + 2 * QUADS * KEY_LANES))[pair];
+    float scale = key_scale(sums[2], 1), decay = shared.decay;
+#pragma unroll
+    for (int c = 0; c < 2; c++)
+        u[c] = shared.strength * scale * fmaf(-decay * scale, sums[c], c ? v.y : v.x);
+    sums[0] = sums[1] = sums[2] = 0;
+    __syncwarp(); // so that k is read again, and does not hold registers
+#pragma unroll
+    for (int i = 0; i < QUADS; i++) {
+#pragma unroll
+        for (int c = 0; c < 2; c++)
+            state.quads[c][i] = decay_and_add(state.quads[c][i], decay, k[i * KEY_LANES], u[c]);
+        multiply(q[i * KEY_LANES], i);
+    }
+    add_parts();
+    scale = key_scale(sums[2], 32 * QUADS);
+    if (state.part() == 0)
+        ((float2 *)shared.out)[pair] = make_float2(sums[0] * scale, sums[1] * scale);
+}
+
+DEVICE void write_normalised(const gated_norm_job &job, const mixer_memory &shared, int row,
+                             int column, float gate) {
+    float4 x = shared.out[threadIdx.x % 32];
+    float inverse = rsqrtf(__fdividef(warp_sum(dot(x, x, 0)), (float)job.span) + job.epsilon);
+    float result = ((const float *)shared.out)[column] * inverse * gate;
+    int at = row * job.width + blockIdx.x * job.span + column;
+    if (job.out && column < job.span)
+        job.out[at] = result;
+    if (job.operand && column < job.span)
+        job.operand[at] = (uint16_t)pack_bf16(result, 0);
+}
+
+// A block takes one head of one sequence. A step of one row waits for every instruction here, so
+// rows are not staged together as in the scan's own kernel.
+template <int QUADS>
+__global__ void __maxnreg__(MIXER_REGISTERS)
+    mixer_kernel(PARAMETER mixer_job job, PARAMETER pdl_link link) {
+    constexpr int KEY_SIZE = 32 * QUADS;
+    mixer_memory &shared = *(mixer_memory *)shared_memory();
     link.start();
-    int spans = job.width / job.span, index = blockIdx.x * WARPS + threadIdx.x / 32;
-    int row = index / spans, start = index % spans * job.span, lane = threadIdx.x % 32;
-    float weights[HELD], held[HELD], squares = 0;
-#pragma unroll
-    for (int k = 0; k < HELD; k++)
-        weights[k] = job.weight[start + MIN(lane + 32 * k, job.span - 1)];
-    link.wait();
-    if (row >= job.rows)
-        return;
-    auto gated = [&](int i, float &measured) {
-        float x = job.in[(size_t)row * job.width + start + i], gate = 1;
-        if (job.gate)
-            gate = activate(job.activation, job.gate[(size_t)row * job.gate_stride + start + i]);
-        measured = job.gate_first ? x * gate : x;
-        return x * gate;
-    };
-    auto write = [&](int i, float x) {
-        if (job.out)
-            job.out[(size_t)row * job.width + start + i] = x;
-        if (job.operand)
-            job.operand[operand_index(row, start + i, job.width, job.tiled)] =
-                (uint16_t)pack_bf16(x, 0);
-    };
-    float measured;
-#pragma unroll
-    for (int k = 0; k < HELD; k++) {
-        held[k] = gated(MIN(lane + 32 * k, job.span - 1), measured);
-        squares = lane + 32 * k < job.span ? fmaf(measured, measured, squares) : squares;
+    const causal_conv_job &conv = job.conv;
+    const scan_job &scan = job.scan;
+    const sequence_span sequence = scan.state.sequences[blockIdx.y];
+    int head = blockIdx.x, key_head = key_head_of(scan, head), thread = threadIdx.x;
+    bool convolves = thread < 2 * KEY_SIZE + scan.value_size, norms = thread >= CHANNEL_THREADS;
+    if (thread <= sequence.count) {
+        shared.slots[thread][0] = state_after(conv.state, sequence, thread);
+        shared.slots[thread][1] = state_after(scan.state, sequence, thread);
     }
-#pragma unroll 8
-    for (int i = lane + 32 * HELD; i < job.span; i += 32) {
-        gated(i, measured);
-        squares = fmaf(measured, measured, squares);
-    }
-    float inverse = rsqrtf(warp_sum(squares) / (float)job.span + job.epsilon);
-#pragma unroll
-    for (int k = 0; k < HELD; k++)
-        if (lane + 32 * k < job.span)
-            write(lane + 32 * k, held[k] * inverse * weights[k]);
-    for (int first = lane + 32 * HELD; first < job.span; first += 32 * HELD) {
-#pragma unroll
-        for (int k = 0; k < HELD; k++) {
-            int i = MIN(first + 32 * k, job.span - 1);
-            held[k] = gated(i, measured) * inverse * job.weight[start + i];
-        }
-#pragma unroll
-        for (int k = 0; k < HELD; k++)
-            if (first + 32 * k < job.span)
-                write(first + 32 * k, held[k]);
-    }
-}
-
-constexpr int ROW_THREADS = 256, ROW_EACH = 8;
-
-// A block takes one row.
-__global__ void row_gate_kernel(PARAMETER row_gate_job job, PARAMETER pdl_link link) {
-    link.start_and_wait();
-    float *sums = (float *)shared_memory(), sum = 0;
-    size_t start = (size_t)blockIdx.x * job.width;
-    float in[ROW_EACH], addends[ROW_EACH];
-    auto load = [&](int first) {
-#pragma unroll
-        for (int k = 0; k < ROW_EACH; k++) {
-            int i = MIN(first + k * ROW_THREADS, job.width - 1);
-            in[k] = job.in[start + i];
-            addends[k] = job.addend ? job.addend[start + i] : 0;
-        }
-    };
-    load(threadIdx.x);
-#pragma unroll 8
-    for (int i = threadIdx.x; i < job.gate_width; i += ROW_THREADS)
-        sum = fmaf(job.weights[i], job.gate[(size_t)blockIdx.x * job.gate_width + i], sum);
-    sum = warp_sum(sum);
-    if (threadIdx.x % 32 == 0)
-        sums[threadIdx.x / 32] = sum;
+    if (thread == 0)
+        shared.step_bias = scan.step_bias[head], shared.decay_rate = scan.decay_rates[head];
+    if (!norms)
+        ((float *)shared.mixed)[thread] = 0;
     __syncthreads();
-    sum = 0;
+    int input = 0; // the thread's column in the input of the convolution, or in the gate
+    if (convolves) {
+        int part = MIN(thread / KEY_SIZE, 2);
+        input = part * (scan.key_heads - 1) * KEY_SIZE + thread +
+                (part < 2 ? key_head * KEY_SIZE : head * scan.value_size);
+        running_conv channel = {{conv, input}};
 #pragma unroll
-    for (int warp = 0; warp < ROW_THREADS / 32; warp++)
-        sum += sums[warp];
-    float factor = activate(ACTIVATE_SIGMOID, sum);
-    for (int first = threadIdx.x; first < job.width; first += ROW_EACH * ROW_THREADS) {
-        if (first >= ROW_THREADS)
-            load(first);
-#pragma unroll
-        for (int k = 0; k < ROW_EACH; k++)
-            if (first + k * ROW_THREADS < job.width)
-                job.out[start + first + k * ROW_THREADS] = fmaf(in[k], factor, addends[k]);
+        for (int t = 0; t < HISTORY; t++)
+            channel.history[t] = channel.tap(conv, shared.slots[0][0], t);
+        shared.channels[thread] = channel;
+    } else if (norms) {
+        input = head * scan.value_size + MIN(thread - CHANNEL_THREADS, scan.value_size - 1);
+        shared.norm_weights[thread - CHANNEL_THREADS] = job.norm.weight[input];
     }
-}
+    state_columns<QUADS> state;
+    int own = thread / TILE_THREADS * STATE_TILE < scan.value_size
+                  ? state.index(scan, head, thread / TILE_THREADS)
+                  : -1;
+    state.load(own < 0 ? nullptr : shared.slots[0][1], own);
+    int32_t *tickets = job.tickets + blockIdx.y * scan.key_heads + key_head;
+    int stride = norms ? job.norm.gate_stride : conv.in_stride;
+    const float *source = (norms ? job.norm.gate : conv.in) + sequence.first * stride + input;
+    __syncthreads();
+    link.wait();
 
-__global__ void join_kernel(PARAMETER join_job job, PARAMETER pdl_link link) {
-    link.start_and_wait();
-    int column = blockIdx.y * ROW_THREADS + threadIdx.x, width = job.head_width + job.tail_width;
-    size_t row = blockIdx.x;
-    if (column < width)
-        job.out[row * width + column] =
-            column < job.head_width ? job.head[row * job.head_width + column]
-                                    : job.tail[row * job.tail_width + column - job.head_width];
-}
-
-template <int QUADS> void launch_scan(launcher *launcher, const scan_job *job) {
-    dim3 grid(DIVIDE_UP(job->value_size, STATE_TILE), job->heads, job->state.sequence_count);
-    launch(launcher, scan_kernel<QUADS>, grid, THREADS, sizeof(scan_tile<QUADS>), *job);
+#pragma unroll 1
+    for (int done = 1; done <= sequence.count; done++, source += stride) {
+        int row = sequence.first + done - 1;
+        float in = *source;
+        if (thread == MIXER_THREADS - 1) {
+            head_gates gates = {shared.step_bias, shared.decay_rate};
+            gates.load(scan, head, row);
+            float2 applied = gates.apply(scan);
+            shared.decay = __expf(applied.x), shared.strength = applied.y;
+        } else if (thread == CHANNEL_THREADS && done == 1) {
+            shared.ticket = atomicAdd(tickets, 1);
+        }
+        if (convolves) {
+            running_conv &channel = shared.channels[thread];
+            float x[TAP_LIMIT];
+#pragma unroll
+            for (int t = 0; t < TAP_LIMIT; t++)
+                x[t] = t < HISTORY ? channel.history[t] : in;
+            ((float *)shared.mixed)[thread] = channel.apply(conv, x);
+#pragma unroll
+            for (int t = 0; t < HISTORY; t++)
+                channel.history[t] = x[t + 1];
+            if (done < sequence.count && shared.slots[done][0])
+                channel.keep(conv, shared.slots[done][0], x + 1);
+        }
+        __syncthreads();
+        apply_delta_rule(state, shared);
+        __syncthreads();
+        if (int column = thread - CHANNEL_THREADS; norms)
+            write_normalised(job.norm, shared, row, column,
+                             activate(job.norm.activation, in) * shared.norm_weights[column]);
+        if (shared.slots[done][1] && own >= 0)
+            state.store(shared.slots[done][1], own);
+    }
+    // The last slot may be the first, and several heads read the same queries and keys from it. The
+    // last of them to have done so overwrites them.
+    bool last = (shared.ticket + 1) * scan.key_heads == scan.heads;
+    if (convolves && (last || thread >= 2 * KEY_SIZE))
+        shared.channels[thread].keep(conv, shared.slots[sequence.count][0],
+                                     shared.channels[thread].history);
+    if (last && thread == 0)
+        *tickets = 0;
 }
 
 } // namespace
 
 void cuda_launch_causal_conv(launcher *launcher, const causal_conv_job *job) {
     int longest = job->rows - (job->state.sequence_count - 1);
-    dim3 grid(DIVIDE_UP(job->channels, THREADS),
+    dim3 grid(DIVIDE_UP(job->channels, CONV_THREADS),
               MIN(DIVIDE_UP(longest, CONV_ROWS), CONV_BLOCK_LIMIT), job->state.sequence_count);
-    launch(launcher, causal_conv_kernel, grid, THREADS, 0, *job);
+    launch(launcher, causal_conv_kernel, grid, CONV_THREADS, 0, *job);
 }
 
 void cuda_launch_scan(launcher *launcher, const scan_job *job) {
-    if (job->key_size == 128)
-        launch_scan<4>(launcher, job);
-    else if (job->key_size == 64)
-        launch_scan<2>(launcher, job);
-    else
-        launch_scan<1>(launcher, job);
+    dim3 grid(DIVIDE_UP(job->value_size, STATE_TILE), job->heads, job->state.sequence_count);
+    with_key_quads(*job, [&](auto quads) {
+        launch(launcher, scan_kernel<quads()>, grid, TILE_THREADS, sizeof(scan_rows<quads()>),
+               *job);
+    });
 }
 
-void cuda_launch_gated_norm(launcher *launcher, const gated_norm_job *job) {
-    int spans = job->rows * (job->width / job->span);
-    launch(launcher, gated_norm_kernel, DIVIDE_UP(spans, WARPS), THREADS, 0, *job);
-}
-
-void cuda_launch_row_gate(launcher *launcher, const row_gate_job *job) {
-    launch(launcher, row_gate_kernel, job->rows, ROW_THREADS, sizeof(float) * ROW_THREADS / 32,
-           *job);
-}
-
-void cuda_launch_join(launcher *launcher, const join_job *job) {
-    dim3 grid(job->rows, DIVIDE_UP(job->head_width + job->tail_width, ROW_THREADS));
-    launch(launcher, join_kernel, grid, ROW_THREADS, 0, *job);
+void cuda_launch_mixer(launcher *launcher, const mixer_job *job) {
+    dim3 grid(job->scan.heads, job->scan.state.sequence_count);
+    with_key_quads(job->scan, [&](auto quads) {
+        launch(launcher, mixer_kernel<quads()>, grid, MIXER_THREADS, sizeof(mixer_memory), *job);
+    });
 }

@@ -4,6 +4,7 @@
 #define QUERN_BACKENDS_CUDA_KERNELS_SINGLE_RING_CUH
 
 #include "backends/cuda/kernels/chain.cuh"
+#include "backends/cuda/kernels/choose.cuh"
 #include "backends/cuda/kernels/product.cuh"
 
 // Warps are specialised: workers multiply, and helpers load weights and run the epilogue.
@@ -67,14 +68,19 @@ DEVICE int header_bytes(const format &format, const tile_run &run, int count) {
     return count ? (int)(run.header(format, count - 1) - run.headers) + format.header_bytes : 0;
 }
 
+// The block's expert, or 0 in another product. A whole warp calls it.
 DEVICE int find_expert(const single_job &job) {
+    if (!job.route)
+        return 0;
     if (!job.route_ready)
         wait_for_previous_kernel();
+    if (job.choose.rows)
+        return warp_choice(job.choose, 0).expert_at(blockIdx.y);
     return (int)__ldcg(job.route + blockIdx.y);
 }
 
-DEVICE const uint8_t *find_slot(const single_job &job) {
-    return job.route ? job.product.slots[find_expert(job)] : nullptr;
+DEVICE const uint8_t *find_slot(const single_job &job, int expert) {
+    return job.route ? job.product.slots[expert] : nullptr;
 }
 
 struct block_barriers {
@@ -135,9 +141,9 @@ DEVICE void await_sums(block_barriers &barriers) {
 // The producer: lane i loads the chunks of worker warp i. The ring is first filled one stage at a
 // time, since a burst would delay the loads of the previous kernel, which is still running.
 template <bool HEADERS>
-DEVICE void feed_warp(const single_launch &launch, int lane, block_barriers &barriers) {
+DEVICE void feed_warp(const single_launch &launch, int expert, int lane, block_barriers &barriers) {
     const product_job &product = launch.job.product;
-    const uint8_t *slot = find_slot(launch.job);
+    const uint8_t *slot = find_slot(launch.job, expert);
     warp_work work(launch, lane);
     weight_ring ring(launch, lane, barriers);
     int requested = 0;
@@ -171,11 +177,12 @@ DEVICE void feed_warp(const single_launch &launch, int lane, block_barriers &bar
 }
 
 template <bool HEADERS>
-DEVICE void feed_ring(const single_launch &launch, int helper, block_barriers &barriers) {
+DEVICE void feed_ring(const single_launch &launch, int expert, int helper,
+                      block_barriers &barriers) {
     if (HEADERS && helper < WARPS && launch.job.product.format.header_bytes)
-        feed_warp<true>(launch, helper, barriers);
+        feed_warp<true>(launch, expert, helper, barriers);
     else if (helper < WARPS)
-        feed_warp<false>(launch, helper, barriers);
+        feed_warp<false>(launch, expert, helper, barriers);
 }
 #else
 // Without TMA there is no ring, and warps read the weights from device memory.
@@ -183,7 +190,7 @@ struct weight_ring {
     const uint8_t *slot;
 
     __device__ __forceinline__ weight_ring(const single_launch &launch, int, block_barriers &)
-        : slot(find_slot(launch.job)) {
+        : slot(find_slot(launch.job, find_expert(launch.job))) {
     }
 
     __device__ __forceinline__ tile_run acquire(const single_launch &launch, const warp_work &work,
@@ -210,9 +217,9 @@ constexpr int PREFETCHED_BYTES = 32768;
 
 // Helpers bring the block's first strips into the L2 cache while the workers make the input.
 template <bool HEADERS>
-DEVICE void feed_ring(const single_launch &launch, int helper, block_barriers &) {
+DEVICE void feed_ring(const single_launch &launch, int expert, int helper, block_barriers &) {
     const product_job &product = launch.job.product;
-    const uint8_t *slot = find_slot(launch.job);
+    const uint8_t *slot = find_slot(launch.job, expert);
     int strip = block_first_strip(launch), end = strip + (block_units(launch) << product.gated);
 #pragma unroll 1
     for (int left = PREFETCHED_BYTES; strip < end && left > 0;

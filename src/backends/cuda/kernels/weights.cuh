@@ -11,6 +11,16 @@
 // Two bf16 that an fma can add with no effect.
 constexpr uint32_t MINUS_ZEROS = 0x80008000u;
 
+// Not a format of its own, but a quicker way to decode a CODE_TABLE that has FP4's levels. It gives
+// the same weights.
+constexpr int CODE_E2M1 = CODE_FP8 + 1;
+
+// The levels are 0, 1, 2, 3, 4, 6, 8 and 12, and then their negatives.
+SHARED_CODE bool has_e2m1_levels(const format &format) {
+    return format.table[0] == 0x83828180 && format.table[1] == 0x8c888684 &&
+           format.table[2] == 0x7d7e7f80 && format.table[3] == 0x74787a7c;
+}
+
 // Consecutive tiles of a strip, in device or shared memory, and their headers.
 struct tile_run {
     const uint8_t *tiles, *headers;
@@ -32,7 +42,8 @@ DEVICE tile_run strip_run(const format &format, const uint8_t *strip, int tiles,
 // One lane's part of a tile of weights.
 template <int FORMAT_CODE> struct tile_fragment {
     static constexpr bool COMPACT = FORMAT_CODE & CODE_COMPACT;
-    static constexpr int CODE = FORMAT_CODE & ~CODE_COMPACT;
+    static constexpr bool E2M1 = (FORMAT_CODE & ~CODE_COMPACT) == CODE_E2M1;
+    static constexpr int CODE = E2M1 ? CODE_TABLE : FORMAT_CODE & ~CODE_COMPACT;
     static constexpr int VECTOR = CODE == CODE_OCTETS ? 8 : CODE == CODE_QUARTETS ? 4 : 0;
     static constexpr bool LEVELS = CODE == CODE_TABLE || VECTOR != 0; // come from a table
     // A tile has at least this many planes, and at most two more.
@@ -123,6 +134,8 @@ template <int FORMAT_CODE> struct tile_fragment {
             offsets = fma_bf16(*(const uint32_t *)(tile + format.offsets_at + at),
                                format.offset_factor, MINUS_ZEROS);
         }
+        if constexpr (E2M1) // its codes come out as 64 times their levels
+            scales = fma_bf16(scales, 0x3c803c80, MINUS_ZEROS), offsets = 0;
     }
 
     __device__ __forceinline__ void load(const format &format, const uint8_t *tile,
@@ -159,7 +172,12 @@ template <int FORMAT_CODE> struct tile_fragment {
 
     // Two codes, each alone in its half of the word.
     __device__ __forceinline__ uint32_t codes(const format &format, int r) const {
-        if constexpr (CODE == CODE_TABLE) {
+        if constexpr (E2M1) {
+            // The product has two copies of a code: one with its sign where a bf16 has it, and one
+            // with its other bits where a bf16's exponent meets its mantissa.
+            uint32_t pair = words[r / 4] >> (r & 2) * 4 & (r % 2 ? 0x00f000f0 : 0x000f000f);
+            return pair * (r % 2 ? 0x0104 : 0x1040) & 0x81c081c0;
+        } else if constexpr (CODE == CODE_TABLE) {
             uint32_t word = words[r / 4];
             return __byte_perm(look_up(format, word), look_up(format, word >> 16),
                                0x0400 + r % 4 * 0x0101) &
