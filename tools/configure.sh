@@ -18,7 +18,9 @@ without_cuda() {
 fault() {
     release=$("$1" --version | sed -n 's/.*release \([0-9]*\)\.\([0-9]*\).*/\1 \2/p')
     major=${release% *} minor=${release#* }
-    if [ -z "$release" ] || [ $((major * 100 + minor)) -lt 1204 ]; then
+    if [ -z "$release" ]; then
+        echo "it does not start"
+    elif [ $((major * 100 + minor)) -lt 1204 ]; then
         echo "it is older than CUDA 12.4"
     elif [ "$major" -ge 13 ] && [ "${driver:-580}" -lt 580 ]; then
         echo "CUDA $major needs driver 580 or later"

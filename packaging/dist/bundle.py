@@ -19,6 +19,11 @@ JAVASCRIPT = {
     "libjs-katex": ["katex/katex.mjs", "katex/katex.min.css"],
     "fonts-katex": ["katex/fonts/*.woff2"],
 }
+# Those that the chat's line editor should know.
+TERMINALS = re.compile(
+    r"(alacritty|ansi|dumb|foot|ghostty|gnome|kitty|konsole|linux|putty|rxvt|screen|st|tmux"
+    r"|vt100|vt220|vte|wezterm|xterm)(.xterm)?(-(unicode-)?256color|-direct|-unicode)?"
+)
 
 
 def output(*command: str | Path) -> str:
@@ -106,6 +111,14 @@ def bundle_javascript(prefix: Path, licences: Path) -> Iterator[str]:
         yield f"{package} {version} (apt): as its folder says"
 
 
+def bundle_terminals(source: Path, target: Path) -> None:
+    for file in source.glob("*/*"):
+        if TERMINALS.fullmatch(file.name):
+            copy(file, target / file.relative_to(source))
+    for name in ("ghostty", "kitty"):  # they call themselves xterm-NAME
+        copy(next(source.glob(f"*/{name}")), target / f"{ord('x'):x}" / f"xterm-{name}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("build", type=Path, help="the folder that build.sh fills")
@@ -118,6 +131,7 @@ def main() -> None:
     files = bundle_libraries(environment / "lib", prefix, options.glibc)
     certificates = environment / "ssl/cacert.pem"
     copy(certificates, prefix / "share/quern/cacert.pem")
+    bundle_terminals(environment / "share/terminfo", prefix / "share/quern/terminfo")
     packaged = [file for file in files if not re.match(r"lib(av(?!if)|swresample)", file.name)]
     lines = [*conda_notices(environment, [*packaged, certificates], licences)]
     cuda_runtime = next((build / "tools").glob("targets/*/lib/libcudart_static.a"))

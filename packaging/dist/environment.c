@@ -1,6 +1,6 @@
 // Linked only into the archive's program. The libraries that it carries were built with paths that
 // exist on no user's machine, so their variables are pointed at this system's files, or at the
-// archive's. A variable that the user has set is left alone.
+// archive's. The user's own certificates and scripts come first.
 #include "base/file.h"
 #include "base/numbers.h"
 
@@ -24,7 +24,9 @@ static void default_to_shared_file(const char *variable, const char *name) {
 }
 
 __attribute__((constructor)) static void set_defaults(void) {
-    setenv("TERMINFO_DIRS", "/etc/terminfo:/lib/terminfo:/usr/share/terminfo", false);
+    // The system's terminal descriptions are in folders that this ncurses names otherwise.
+    unsetenv("TERMINFO_DIRS");
+    default_to_shared_file("TERMINFO_DIRS", "terminfo");
     default_to_shared_file("QUERN_JAVASCRIPT_DIR", "javascript");
     // Of the variables that name certificates, this one yields to the others.
     for (size_t i = 0; i < COUNT_OF(certificates); i++)
