@@ -104,8 +104,11 @@ def conda_notices(environment: Path, files: list[Path], licences: Path) -> Itera
 def bundle_javascript(prefix: Path, licences: Path) -> Iterator[str]:
     system = Path("/usr/share/javascript")
     for package, patterns in JAVASCRIPT.items():
-        for file in (file for pattern in patterns for file in system.glob(pattern)):
-            copy(file, prefix / "share/quern/javascript" / file.relative_to(system))
+        for pattern in patterns:
+            if not (files := list(system.glob(pattern))):
+                raise SystemExit(f"{package} has no {system / pattern}")
+            for file in files:
+                copy(file, prefix / "share/quern/javascript" / file.relative_to(system))
         copy(Path("/usr/share/doc", package, "copyright"), licences / package / "copyright")
         version = output("dpkg-query", "-Wf", "${Version}", package)
         yield f"{package} {version} (apt): as its folder says"

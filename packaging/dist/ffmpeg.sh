@@ -8,14 +8,15 @@ rm -rf "$folder"
 mkdir -p "$folder/lists/partial"
 cd "$folder"
 
+# The system's own repositories, whatever mirror serves them.
+release=$(sed -n 's/^VERSION_CODENAME=//p' /etc/os-release)
 apt-get indextargets --no-release-info --format 'deb-src $(REPO_URI) $(RELEASE) $(COMPONENT)' \
-    'Identifier: Packages' | grep -E '/(debian|ubuntu)[a-z-]*/ ' | sort -u >sources.list
+    'Identifier: Packages' | grep -E " $release(-updates|-security)? (main|universe)\$" | sort -u >sources.list
 apt=(apt-get -qq -o Dir::Etc::SourceList="$PWD/sources.list" -o Dir::Etc::SourceParts=/dev/null
     -o Dir::State::Lists="$PWD/lists" -o Dir::Cache="$PWD" -o APT::Sandbox::User="$(id -un)")
-"${apt[@]}" update
-"${apt[@]}" source --download-only ffmpeg
-mkdir source
-tar -xf ffmpeg_*.orig.tar.xz -C source --strip-components 1
+"${apt[@]}" update || true # one broken source should not stop the build
+"${apt[@]}" source ffmpeg >/dev/null
+mv ffmpeg-*/ source
 
 # The decoders are those that src/media/audio_track.c accepts. FFmpeg's Opus needs swresample.
 cd source
@@ -26,4 +27,3 @@ cd source
     --enable-parser=aac,opus,vorbis,flac,mpegaudio
 make -s -j "$JOBS" install-libs install-headers DESTDIR="$root" >"$folder/make.log" 2>&1 ||
     { cat "$folder/make.log" >&2; exit 1; }
-touch "$folder/installed"
