@@ -31,6 +31,7 @@ static enum status take_step(struct backend *backend, struct plan *plan, struct 
                              double *op_seconds, struct error *error) {
     static int32_t tokens[ROW_LIMIT], positions[ROW_LIMIT], owners[ROW_LIMIT], outputs[ROW_LIMIT];
     static struct candidate picked[ANY_SIZE_TOKENS * CANDIDATE_LIMIT];
+    static struct draw draws[ANY_SIZE_TOKENS];
     struct batch_sequence sequences[SEQUENCES];
     struct batch batch = {.tokens = tokens,
                           .positions = positions,
@@ -40,6 +41,7 @@ static enum status take_step(struct backend *backend, struct plan *plan, struct 
                           .sequence_count = step.sequences,
                           .sequences = sequences,
                           .candidates = 1,
+                          .draws = draws,
                           .op_seconds = op_seconds};
     for (int s = 0; s < step.sequences; s++) {
         sequences[s] = (struct batch_sequence){
@@ -110,6 +112,12 @@ static bool repeats_a_format(const struct backend *backend, int index) {
     return false;
 }
 
+// The keys keep their columns, so that the layer's ops are still fused.
+static void resize_keys(struct op_scan *scan, int size) {
+    scan->key_heads = scan->key_heads * scan->key_size / size;
+    scan->key_size = size;
+}
+
 // Returns on how many GPUs it fails, and frees the program.
 static int check_program(const char *path, struct program *program, const struct tower *tower) {
     int failures = 0;
@@ -126,7 +134,7 @@ static int check_program(const char *path, struct program *program, const struct
                 program->caches[i].bits = program->caches[i].heads ? e % 3 * 4 : 0;
             for (struct op *op = program->ops; op < program->ops + program->op_count; op++)
                 if (op->kind == OP_SCAN) // and each size of key, though releases have only 128
-                    op->scan.key_size = 128 >> e % 3;
+                    resize_keys(&op->scan, 128 >> e % 3);
             if (take_steps(backend, program, tower, &error) == STATUS_OK)
                 continue;
             printf("%s in %s on %s: %s\n", path, encoding_name(rig_encodings[e]),

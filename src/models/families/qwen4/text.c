@@ -177,8 +177,11 @@ static int project_streams(struct network *net, const char *module, int x) {
 static int pair_with_streams(struct network *net, int embedding, int x) {
     int width = net->config->width, all = qwen4_config(net->config)->streams * width;
     float *order = network_zeros(net, 2 * (size_t)all);
-    for (int i = 0; order && i < 2 * all; i++)
-        order[i] = (float)(i / width % 2 * all + i / width / 2 * width + i % width);
+    for (int i = 0; order && i < all; i++) {
+        int place = i + i / width * width;
+        order[place] = (float)i;
+        order[place + width] = (float)(all + i);
+    }
     struct op join = {OP_JOIN, "mtp input", .in = spread(net, embedding, NONE, 1, NONE),
                       .join = {x}};
     struct op permute = {OP_PERMUTE, "mtp input", .in = builder_op(&net->builder, join)};
