@@ -34,7 +34,7 @@ extern const struct check_case *const check_groups[];
 static const struct encoding f32 = {.kind = ENCODING_F32}, bf16 = {.kind = ENCODING_BF16},
                              q4_0 = {.kind = ENCODING_Q4_0}, q4_k = {.kind = ENCODING_Q4_K},
                              q6_k = {.kind = ENCODING_Q6_K}, q8_0 = {.kind = ENCODING_Q8_0},
-                             mlx4 = {ENCODING_MLX_AFFINE, 4, 64, FLOAT_BF16};
+                             mlx4 = {ENCODING_MLX_AFFINE, 4, 64, .scale_type = FLOAT_BF16};
 
 // These append to a program, with random weights, and return the last value.
 

@@ -47,7 +47,7 @@ struct encoding export_encoding(const struct export_plan *plan, const struct ten
     while (matrix->columns % group)
         group /= 2;
     return (struct encoding){ENCODING_MLX_AFFINE, bits, group,
-                             encoding_layout(matrix->encoding).float_type};
+                             .scale_type = encoding_layout(matrix->encoding).float_type};
 }
 
 int export_choices(const struct export_plan *plan, const struct export_item *item,

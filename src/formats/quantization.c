@@ -171,7 +171,7 @@ static bool infer_encoding(const struct parts *parts, uint64_t bits, uint64_t gr
     const struct entry *scales = parts->roles[ROLE_SCALES], *biases = parts->roles[ROLE_BIASES];
     if (biases) {
         *encoding = (struct encoding){ENCODING_MLX_AFFINE, (int)MIN(bits, 64), (int)group,
-                                      float_type_of(scales)};
+                                      .scale_type = float_type_of(scales)};
         return holds_floats(scales) && is_type(biases, scales->type) &&
                encoding_affine_is_valid(encoding->bits, encoding->group);
     }

@@ -68,10 +68,11 @@ int builder_constant(struct builder *builder, const float *values, int count) {
 }
 
 static struct matrix matrix_from(const struct tensor *source, int bits) {
-    return (struct matrix){.source = *source,
-                           .encoding =
-                               bits ? quantize_target(source->encoding, source->columns, bits)
-                                    : source->encoding};
+    struct matrix matrix = {.source = *source};
+    matrix.encoding = matrix.source.encoding = gather_shared_encoding(source);
+    if (bits)
+        matrix.encoding = quantize_target(matrix.encoding, source->columns, bits);
+    return matrix;
 }
 
 static int add_matrix(struct builder *builder, const struct tensor *source, int bits) {
@@ -102,14 +103,25 @@ int builder_expert_set(struct builder *builder, int count) {
     return NONE;
 }
 
+static void unshare(struct encoding *encoding) {
+    encoding->sharing_columns = encoding->sharing_rows = 0;
+}
+
 void builder_expert(struct builder *builder, int set, int expert, enum expert_part part,
                     const struct tensor *source) {
     // Each expert would need an input of its own.
     if (builder->status == STATUS_OK && source->gathering.column_groups.file)
         builder->status = gather_refuse_act_order(source, builder->error);
-    if (builder->status == STATUS_OK)
-        builder->program->expert_sets[set].experts[expert][part] =
-            matrix_from(source, builder->bits);
+    if (builder->status != STATUS_OK)
+        return;
+    struct matrix(*experts)[EXPERT_PART_COUNT] = builder->program->expert_sets[set].experts;
+    experts[expert][part] = matrix_from(source, builder->bits);
+    // All are packed alike, so if they share their scales differently, none does.
+    if (!encoding_equal(experts[expert][part].encoding, experts[0][part].encoding))
+        for (int i = 0; i <= expert; i++) {
+            unshare(&experts[i][part].encoding);
+            unshare(&experts[i][part].source.encoding);
+        }
 }
 
 static int find_pool(struct builder *builder, struct state_pool wanted) {

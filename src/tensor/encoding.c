@@ -175,7 +175,8 @@ bool encoding_is_float(struct encoding encoding) {
 
 bool encoding_equal(struct encoding a, struct encoding b) {
     return a.kind == b.kind && a.bits == b.bits && a.group == b.group &&
-           a.scale_type == b.scale_type;
+           a.scale_type == b.scale_type && a.sharing_columns == b.sharing_columns &&
+           a.sharing_rows == b.sharing_rows;
 }
 
 bool encoding_affine_is_valid(int bits, int group) {

@@ -75,7 +75,12 @@ struct encoding {
     int bits;  // 2, 3, 4, 5, 6 or 8
     int group; // 32, 64 or 128
     enum float_type scale_type;
+    // Nonzero where a slab only repeats a file's scales and zero points, so that a back end may
+    // keep fewer: they are equal in each run of this many columns or rows.
+    int sharing_columns, sharing_rows;
 };
+
+enum { WHOLE_ROW = 1 << 30, SHARING_ROWS = 8 }; // the most of each
 
 // The separate arrays that hold a matrix.
 enum plane {

@@ -85,6 +85,22 @@ size_t gather_range(const struct tensor *tensor, enum plane plane, uint64_t *off
     return window.lines * window.line_bytes;
 }
 
+struct encoding gather_shared_encoding(const struct tensor *tensor) {
+    const struct gathering *gathering = &tensor->gathering;
+    struct encoding encoding = tensor->encoding;
+    if (!gathering->block_columns || tensor->excerpt.run)
+        return encoding;
+    int columns = gathering->block_columns;
+    encoding.sharing_columns = columns >= tensor->columns ? WHOLE_ROW
+                               : columns > encoding.group ? columns
+                                                          : 0;
+    int edges =
+        gathering->block_rows | gathering->matrix_rows | gathering->first_row | tensor->rows;
+    bool in_order = !tensor->interleaved_head && !tensor->row_order;
+    encoding.sharing_rows = in_order && edges % SHARING_ROWS == 0 ? SHARING_ROWS : 0;
+    return encoding;
+}
+
 static void copy_lines(const struct window *window, const uint8_t *from, size_t lines,
                        uint8_t *to) {
     for (size_t i = 0; i < lines; i++)

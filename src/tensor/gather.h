@@ -14,6 +14,10 @@ struct plane_image {
 // The part of its file that one plane of the whole tensor is gathered from. Returns its length.
 size_t gather_range(const struct tensor *tensor, enum plane plane, uint64_t *offset);
 
+// The tensor's encoding, with what its rows and columns share in the file. That no longer holds
+// once rows are reordered, or sliced other than at a multiple of SHARING_ROWS.
+struct encoding gather_shared_encoding(const struct tensor *tensor);
+
 // Fills a slab, which has its shape and storage, with the rows from `first` on in the file's order.
 // `images` is NULL, or holds each plane's gather_range.
 enum status gather_rows(const struct tensor *tensor, int first, const struct plane_image *images,

@@ -16,7 +16,7 @@ struct encoding quantize_target(struct encoding source, int columns, int bits) {
         return source;
     // Codes are chosen against the rounded scales, so BF16 costs under 1% of a step, and unlike F16
     // it holds the scale of any weight.
-    return (struct encoding){ENCODING_MLX_AFFINE, bits, group, FLOAT_BF16};
+    return (struct encoding){ENCODING_MLX_AFFINE, bits, group, .scale_type = FLOAT_BF16};
 }
 
 // The levels of one group: scale * code + bias, for codes from 0 to `top`.

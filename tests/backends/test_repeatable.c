@@ -70,7 +70,7 @@ static void rows_do_not_depend_on_their_batch(void **state) {
     check_encoding((struct encoding){.kind = ENCODING_Q4_K}, 64);
     check_encoding((struct encoding){.kind = ENCODING_Q6_K}, 64);
     check_encoding((struct encoding){.kind = ENCODING_BF16}, 64);
-    check_encoding((struct encoding){ENCODING_MLX_AFFINE, 4, 64, FLOAT_BF16}, 64);
+    check_encoding((struct encoding){ENCODING_MLX_AFFINE, 4, 64, .scale_type = FLOAT_BF16}, 64);
 }
 
 // Attention alone, with one head. A GPU stores a decoded row's key in another kernel than a

@@ -16,7 +16,7 @@ static struct encoding parse_encoding(char **arguments) {
             return encoding;
     }
     return (struct encoding){ENCODING_MLX_AFFINE, number(arguments[2]), number(arguments[3]),
-                             number(arguments[4])};
+                             .scale_type = number(arguments[4])};
 }
 
 int main(int count, char **arguments) {

@@ -58,7 +58,7 @@ static void rounding_errs_as_theory_says_and_searching_less(void **state) {
     for (int bits = 2; bits <= 8; bits += 1 + (bits == 6))
         for (int group = 32; group <= 128; group *= 2)
             for (int type = FLOAT_F32; type <= FLOAT_BF16; type++) {
-                struct encoding target = {ENCODING_MLX_AFFINE, bits, group, type};
+                struct encoding target = {ENCODING_MLX_AFFINE, bits, group, .scale_type = type};
                 // Rounding to steps of this size leaves a twelfth of their square.
                 double step = 1.0 / ((1 << bits) - 1);
                 double rounded = squared_error(values, target, QUANTIZE_ROUND);

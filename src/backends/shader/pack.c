@@ -9,7 +9,8 @@
 //   tops       [block][row] of 4 bytes: the top bit of codes of 1, 3 or 5, column i in byte i % 4.
 //   runs       [8 columns][row] of fields: indices into a codebook and then signs, or eight ternary
 //              digits as a binary fraction.
-//   scales     [group][row] of fields: a scale, perhaps followed by an offset.
+//   scales     [group][row] of fields: a scale, perhaps followed by an offset. Where the file has
+//              one scale for all 8 rows, so does the band.
 //   row scales [row] of float32.
 //   subs       [sub-group][row] of fields: a sub-scale, perhaps followed by a sub-offset or by the
 //              group's sign; or a zero point.
@@ -49,20 +50,28 @@ static void describe_codes(struct packing *packing, struct encoding encoding,
     }
 }
 
-static void describe_scales(struct packing *packing, const struct layout *layout) {
+// The columns for which a slab has one scale.
+static size_t slab_group(const struct layout *layout) {
+    return (size_t)(layout->two_level ? SUPERBLOCK : layout->group);
+}
+
+static void describe_scales(struct packing *packing, struct encoding encoding,
+                            const struct layout *layout) {
     static const uint32_t types[] = {
         [FLOAT_F16] = SCALES_F16, [FLOAT_BF16] = SCALES_BF16, [FLOAT_F32] = SCALES_F32};
     packing->scales = layout->byte_scale == BYTE_SCALE_E8M0   ? SCALES_E8M0
                       : layout->byte_scale == BYTE_SCALE_E4M3 ? SCALES_E4M3
                                                               : types[layout->float_type];
-    packing->group = (uint32_t)(layout->two_level ? SUPERBLOCK : layout->group);
+    packing->group = (uint32_t)MAX(slab_group(layout), (size_t)encoding.sharing_columns);
+    if (encoding.sharing_rows == BAND_ROWS && !layout->zero_points)
+        packing->scale_lanes = 1;
     packing->has_offsets = layout->has_offsets && !layout->zero_points;
     packing->has_row_scale = layout->row_scale;
-    packing->sub_group = (uint32_t)layout->group;
+    packing->sub_group = (uint32_t)MAX(layout->group, encoding.sharing_columns);
     packing->sub_bits = (uint32_t)layout->sub_bits;
     if (layout->zero_points) {
         packing->subs = SUBS_ZERO_POINT;
-        packing->sub_bits = 8;
+        packing->sub_bits = (uint32_t)layout->bits;
     } else if (layout->codebook) {
         packing->subs = layout->codebook->signs == SIGNS_BY_GROUP ? SUBS_ODD_AND_SIGN : SUBS_ODD;
     } else if (layout->two_level) {
@@ -77,10 +86,11 @@ struct packing shader_packing(struct encoding encoding) {
     struct packing packing = {.codes = floats[layout.float_type],
                               .bits = 8 * (uint32_t)float_size(layout.float_type),
                               .group = BLOCK_COLUMNS,
-                              .sub_group = BLOCK_COLUMNS};
+                              .sub_group = BLOCK_COLUMNS,
+                              .scale_lanes = BAND_ROWS};
     if (layout.bits) {
         describe_codes(&packing, encoding, &layout);
-        describe_scales(&packing, &layout);
+        describe_scales(&packing, encoding, &layout);
     }
     return packing;
 }
@@ -110,9 +120,11 @@ static struct band band_of(struct encoding encoding, int columns) {
     band.tops = band.crumbs + padded * (bits & 2);
     band.runs = band.tops + padded * (bits & 1);
     band.scales = band.runs + (band.in_runs ? padded / RUN_COLUMNS * packing->bits : 0);
-    band.row_scales = band.scales + padded / packing->group * band.scale_width;
+    band.row_scales = band.scales + DIVIDE_UP(padded, packing->group) * band.scale_width *
+                                        packing->scale_lanes / 8;
     band.subs = band.row_scales + (packing->has_row_scale ? BAND_ROWS * sizeof(float) : 0);
-    band.size = ROUND_UP(band.subs + padded / packing->sub_group * band.sub_width, VECTOR_BYTES);
+    band.size =
+        ROUND_UP(band.subs + DIVIDE_UP(padded, packing->sub_group) * band.sub_width, VECTOR_BYTES);
     return band;
 }
 
@@ -137,13 +149,17 @@ struct chunk {
     uint8_t signs[CHUNK_COLUMNS / RUN_COLUMNS];
 };
 
-// Writes field `index` of the chunk's row into a plane of zeros.
-static void put_field(const struct chunk *chunk, size_t plane, size_t index, size_t width,
-                      uint64_t field) {
-    size_t bit = (index * BAND_ROWS + chunk->lane) * width;
+// Writes from bit `bit` of a plane on, where there are zeros or the same bits.
+static void put_bits(const struct chunk *chunk, size_t plane, size_t bit, uint64_t field) {
     uint8_t *to = chunk->start + plane + bit / 8;
     for (field <<= bit % 8; field; field >>= 8)
         *to++ |= (uint8_t)field;
+}
+
+// Writes field `index` of the chunk's row.
+static void put_field(const struct chunk *chunk, size_t plane, size_t index, size_t width,
+                      uint64_t field) {
+    put_bits(chunk, plane, (index * BAND_ROWS + chunk->lane) * width, field);
 }
 
 // `codes` holds one block of the row.
@@ -239,15 +255,21 @@ static uint32_t sub_field(const struct packing *packing, const struct chunk *chu
 
 static void put_scales(const struct band *band, const struct chunk *chunk) {
     const struct packing *packing = &band->packing;
-    for (size_t i = 0; i < chunk->count / packing->group; i++) {
+    size_t group = slab_group(&band->layout), sub_group = (size_t)band->layout.group;
+    size_t lanes = packing->scale_lanes, lane = chunk->lane % lanes;
+    // Packing is part of each read of a streamed expert, so the usual case does not divide.
+    size_t repeats = packing->group / group, first = chunk->first / group;
+    for (size_t i = 0; i < chunk->count / group; i++) {
         uint64_t field = scale_field(packing->scales, chunk->scales, i);
         if (packing->has_offsets)
             field |= scale_field(packing->scales, chunk->offsets, i) << band->scale_width / 2;
-        put_field(chunk, band->scales, chunk->first / packing->group + i, band->scale_width, field);
+        size_t index = repeats > 1 ? (first + i) / repeats : first + i;
+        put_bits(chunk, band->scales, (index * lanes + lane) * band->scale_width, field);
     }
-    for (size_t i = 0; packing->subs && i < chunk->count / packing->sub_group; i++)
-        put_field(chunk, band->subs, chunk->first / packing->sub_group + i, band->sub_width,
-                  sub_field(packing, chunk, i));
+    first = chunk->first / sub_group;
+    for (size_t i = 0; packing->subs && i < chunk->count / sub_group; i++)
+        put_field(chunk, band->subs, repeats > 1 ? (first + i) / repeats : first + i,
+                  band->sub_width, sub_field(packing, chunk, i));
 }
 
 void shader_pack(const struct backend *backend, const struct slab *slab, void *packed) {

@@ -16,6 +16,7 @@ struct packing {
     uint32_t subs, sub_group, sub_bits; // likewise for the small integers below the scales
     uint32_t entry_width, index_bits;   // of a codebook
     float unit;
+    uint32_t scale_lanes; // BAND_ROWS, or 1 if the rows of a band share their scales
     // The caller sets these two.
     place codebook; // of its first entry
     uint32_t slow_conversions;

@@ -48,7 +48,7 @@ static inline bool shader_divides(enum shader shader) {
            (shader >= SHADER_PRODUCT_DOTS && shader <= SHADER_PRODUCT_ROWS);
 }
 
-enum { CONSTANT_LIMIT = 27 };
+enum { CONSTANT_LIMIT = 28 };
 
 struct kernel {
     enum shader shader;

@@ -3,6 +3,7 @@
 #include "support/check.h"
 #include "support/rig.h"
 #include "support/runner.h"
+#include "tensor/gather.h"
 
 static struct device reference = {"reference", .threads = 1};
 
@@ -222,20 +223,83 @@ static void a_step_has_the_same_bits_in_any_number_of_submissions(void **state) 
     rig_close(&rig);
 }
 
+static void require_file_size(struct encoding encoding, int rows, int columns, size_t file) {
+    const struct backend *backend = vulkan(PLAIN)->backend;
+    size_t packed = backend->functions->packed_size(backend, encoding, rows, columns);
+    REQUIRE(packed <= file + file / 50, "%s with %d columns takes %zu bytes for %zu",
+            encoding_name(encoding), columns, packed, file);
+}
+
 static void weights_take_the_room_that_they_take_in_the_file(void **state) {
     (void)state;
-    const struct backend *backend = vulkan(PLAIN)->backend;
+    bool met[ENCODING_KIND_COUNT] = {0};
     for (int e = 0; e < rig_encoding_count; e++) {
+        met[rig_encodings[e].kind] = true;
         for (int columns = 704; columns <= 2880; columns += 1088) {
             struct slab slab = {rig_encodings[e], .rows = 512};
             slab.columns = ROUND_UP(columns, encoding_block(slab.encoding));
-            size_t file = slab_place(&slab, NULL);
-            size_t packed =
-                backend->functions->packed_size(backend, slab.encoding, slab.rows, slab.columns);
-            REQUIRE(packed <= file + file / 50, "%s takes %zu bytes for %zu",
-                    encoding_name(slab.encoding), packed, file);
+            require_file_size(slab.encoding, slab.rows, slab.columns, slab_place(&slab, NULL));
         }
     }
+    assert_null(memchr(met, false, sizeof met));
+}
+
+// Safetensors that hold fewer scales, or narrower zero points, than a slab does.
+enum { GATHERED_ROWS = 288, GATHERED_COLUMNS = 1152 };
+static const struct gathered {
+    enum encoding_kind kind;
+    int bits;
+    enum float_type scale_type;
+    enum arrangement arrangement;
+    int block_rows, block_columns;
+} gathered[] = {
+    {ENCODING_FP8, 8, FLOAT_F32, ARRANGEMENT_ROWS, 128, 128},
+    {ENCODING_FP8, 8, FLOAT_BF16, ARRANGEMENT_ROWS, 128, 256},
+    {ENCODING_FP8, 8, FLOAT_F32, ARRANGEMENT_ROWS, GATHERED_ROWS, GATHERED_COLUMNS},
+    {ENCODING_SYMMETRIC, 4, FLOAT_F16, ARRANGEMENT_PACKED, 1, GATHERED_COLUMNS},
+    {ENCODING_ZERO_POINT, 4, FLOAT_F16, ARRANGEMENT_AWQ, 1, 32},
+    {ENCODING_ZERO_POINT, 3, FLOAT_F16, ARRANGEMENT_GPTQ, 1, 384},
+};
+
+static struct tensor gathered_tensor(struct rig *rig, struct gathered how) {
+    struct encoding encoding = {how.kind, how.bits, MIN(how.block_columns, 128),
+                                .scale_type = how.scale_type};
+    struct tensor tensor = rig_tensor(rig, encoding, GATHERED_ROWS, GATHERED_COLUMNS);
+    tensor.gathering =
+        (struct gathering){how.arrangement, .matrix_rows = GATHERED_ROWS,
+                           .block_rows = how.block_rows, .block_columns = how.block_columns};
+    return tensor;
+}
+
+static void shared_scales_are_kept_once(void **state) {
+    (void)state;
+    struct rig rig;
+    rig_open(&rig, 7);
+    int in = rig_input(&rig, ROWS_ALL, GATHERED_COLUMNS);
+    for (size_t i = 0; i < COUNT_OF(gathered); i++) {
+        struct tensor tensor = gathered_tensor(&rig, gathered[i]);
+        size_t file = 0;
+        for (int plane = 0; plane < PLANE_COUNT; plane++)
+            file += gather_range(&tensor, plane, &(uint64_t){0});
+        int matrix = builder_matrix(&rig.builder, &tensor);
+        require_file_size(rig.program.matrices[matrix].encoding, tensor.rows, tensor.columns, file);
+        add_linear(&rig, in, builder_plain_linear(matrix));
+    }
+    // Here a band of rows lies in two blocks, and one expert has other blocks than the rest.
+    struct tensor blocks = gathered_tensor(&rig, gathered[0]),
+                  slice = tensor_slice(&blocks, 124, 64);
+    add_linear(&rig, in, builder_plain_linear(builder_matrix(&rig.builder, &slice)));
+    int set = builder_expert_set(&rig.builder, 4);
+    for (int expert = 0; expert < 4; expert++) {
+        const struct tensor parts[] = {
+            [EXPERT_GATE] = gathered_tensor(&rig, gathered[expert == 2 ? 0 : 2]),
+            [EXPERT_UP] = gathered_tensor(&rig, gathered[2]),
+            [EXPERT_DOWN] = rig_tensor(&rig, bf16, GATHERED_COLUMNS, GATHERED_ROWS)};
+        for (int part = 0; part < EXPERT_PART_COUNT; part++)
+            builder_expert(&rig.builder, set, expert, part, &parts[part]);
+    }
+    add_experts(&rig, in, set, 4);
+    compare(vulkan(PLAIN), &rig, int8_bound, "shared scales");
 }
 
 // A step of one row has products repeat the norms before them, and other steps do not.
@@ -273,6 +337,7 @@ static void products_that_repeat_norms_give_the_same_bits(void **state) {
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(weights_take_the_room_that_they_take_in_the_file),
+        cmocka_unit_test(shared_scales_are_kept_once),
         cmocka_unit_test(products_that_repeat_norms_give_the_same_bits),
         cmocka_unit_test(writes_and_reads_cross_buffers),
         cmocka_unit_test(matrices_and_experts_cross_buffers),

@@ -18,8 +18,9 @@ layout(constant_id = 21) const uint SUB_BITS = 0;
 layout(constant_id = 22) const uint ENTRY_WIDTH = 8;
 layout(constant_id = 23) const uint INDEX_BITS = 8;
 layout(constant_id = 24) const float UNIT = 1;
-layout(constant_id = 25) const uint CODEBOOK = 0;
-layout(constant_id = 26) const bool SLOW_CONVERSIONS = false; // from integers to floats
+layout(constant_id = 25) const uint SCALE_LANES = BAND_ROWS;
+layout(constant_id = 26) const uint CODEBOOK = 0;
+layout(constant_id = 27) const bool SLOW_CONVERSIONS = false; // from integers to floats
 
 const bool SCALED = CODES < CODES_F16;
 const bool TABLED = CODES == CODES_TABLE || CODES == CODES_CODEBOOK;
@@ -74,9 +75,10 @@ Planes planes_of(uint blocks) {
     planes.tops = planes.crumbs + columns * (COLUMN_BITS & 2);
     planes.runs = planes.tops + columns * (COLUMN_BITS & 1);
     planes.scales = planes.runs + (IN_RUNS ? blocks * 4 * BITS : 0);
-    planes.row_scales = planes.scales + columns / SCALE_GROUP * SCALE_WIDTH;
+    planes.row_scales =
+        planes.scales + divide_up(columns, SCALE_GROUP) * (SCALE_WIDTH * SCALE_LANES / 8);
     planes.subs = planes.row_scales + (ROW_SCALE ? 4 * BAND_ROWS : 0);
-    planes.end = planes.subs + columns / SUB_GROUP * SUB_FIELD + 15 & ~15u;
+    planes.end = planes.subs + divide_up(columns, SUB_GROUP) * SUB_FIELD + 15 & ~15u;
     return planes;
 }
 
@@ -86,12 +88,15 @@ MatrixRow matrix_row(uint64_t matrix, uint index, uint blocks) {
 }
 
 // A field of up to 32 bits, with whatever follows it in the bits above.
-uint load_field(MatrixRow from, uint plane, uint index, uint width) {
-    Words words = Words(from.band + plane);
-    uint bit = (index * BAND_ROWS + from.lane) * width, low = words.at[bit / 32] >> bit % 32;
+uint load_bits(Words words, uint bit, uint width) {
+    uint low = words.at[bit / 32] >> bit % 32;
     if ((width & width - 1) == 0)
         return low;
     return low | words.at[(bit + width - 1) / 32] << 1 << 31 - bit % 32;
+}
+
+uint load_field(MatrixRow from, uint plane, uint index, uint width) {
+    return load_bits(Words(from.band + plane), (index * BAND_ROWS + from.lane) * width, width);
 }
 
 // The group of `columns` that has a half of a block.
@@ -116,6 +121,9 @@ Block load_block(MatrixRow from, uint index) {
     block.scales = block.subs = uvec2(0);
     if (SCALE_WIDTH == 64)
         block.scales = Words2(from.band + planes.scales).at[group * BAND_ROWS + from.lane];
+    else if (SCALE_LANES == 1)
+        block.scales =
+            uvec2(load_bits(Words(from.band + planes.scales), group * SCALE_WIDTH, SCALE_WIDTH));
     else if (SCALED)
         block.scales = uvec2(load_field(from, planes.scales, group, SCALE_WIDTH));
     if (SCALE_GROUP < BLOCK_COLUMNS)
