@@ -20,11 +20,13 @@ struct shader_device {
     uint32_t shared_bytes;    // of a workgroup
     uint32_t grid_limits[3];
     uint64_t largest_buffer, free_bytes;
-    bool shared_memory;    // the device's memory is the host's, and is mapped
-    bool slow_conversions; // from integers to floats
-    bool replays;          // a command buffer can be submitted again
-    bool has_clock;        // it takes timestamps
-    bool clock_waits;      // by running what has been recorded, ahead of `submit`
+    bool shared_memory;     // the device's memory is the host's, and is mapped
+    bool slow_conversions;  // from integers to floats
+    bool coherent_groups;   // a workgroup can read what another of its dispatch has written
+    bool parallel_compiler; // `compile` is safe from several threads at once
+    bool replays;           // a command buffer can be submitted again
+    bool has_clock;         // it takes timestamps
+    bool clock_waits;       // by running what has been recorded, ahead of `submit`
 };
 
 enum memory_kind { MEMORY_DEVICE, MEMORY_HOST, MEMORY_KIND_COUNT };

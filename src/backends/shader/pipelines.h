@@ -7,7 +7,6 @@
 enum shader {
     SHADER_ATTEND_FLOATS,
     SHADER_ATTEND_MATRICES,
-    SHADER_ATTEND_MERGE,
     SHADER_ATTEND_SPLIT,
     SHADER_ATTEND_TURN,
     SHADER_BAND,
@@ -55,7 +54,12 @@ struct kernel {
     uint32_t constants[CONSTANT_LIMIT]; // by constant_id
 };
 
-// Compiles it the first time.
+// A driver takes up to half a second for each, so a plan lists all it wants, and then has them
+// compiled on several threads.
+enum status shader_want_pipeline(struct shader_backend *backend, struct kernel kernel,
+                                 struct error *error);
+enum status shader_compile_wanted(struct shader_backend *backend, struct error *error);
+// Compiles it, if no plan has.
 enum status shader_pipeline(struct shader_backend *backend, struct kernel kernel, void **pipeline,
                             struct error *error);
 void shader_free_pipelines(struct shader_backend *backend);

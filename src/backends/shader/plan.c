@@ -46,12 +46,14 @@ static struct step_shape largest_shape(const struct plan *plan, int rows, int co
 
 // Walks the largest step for each choice of kernels, and keeps the most that any takes of each
 // area. A real step mixes them, and so has no more dispatches than all of them together. With
-// `compiles`, this also compiles the shaders.
+// `compiles`, this also lists the pipelines.
 static enum status dry_run(const struct plan *plan, bool compiles, size_t areas[AREA_COUNT],
                            int *dispatches, struct error *error) {
     int rows = plan->base.limits.rows[ROWS_ALL], context = plan->base.limits.context;
+    struct step_shape first_token = largest_shape(plan, 1, context);
+    first_token.splits = 1;
     const struct step_shape shapes[] = {
-        largest_shape(plan, 1, context), largest_shape(plan, FEW_ROWS, context),
+        first_token, largest_shape(plan, 1, context), largest_shape(plan, FEW_ROWS, context),
         largest_shape(plan, rows, PAGE_POSITIONS), largest_shape(plan, rows, context)};
     for (size_t i = 0; i < COUNT_OF(shapes); i++) {
         struct recorder recorder = shader_recorder(plan, &shapes[i], compiles, NULL, error);
@@ -64,6 +66,14 @@ static enum status dry_run(const struct plan *plan, bool compiles, size_t areas[
     return STATUS_OK;
 }
 
+static int most_heads(const struct program *program) {
+    int most = 1;
+    for (const struct op *op = program->ops; op < program->ops + program->op_count; op++)
+        if (op_attends(op))
+            most = MAX(most, op->attend.heads);
+    return most;
+}
+
 // All of planning that needs no memory on the device. `bindings` is NULL to only measure.
 static enum status lay_out(struct plan *plan, const struct program *program,
                            const struct plan_limits *limits, const struct bindings *bindings,
@@ -72,6 +82,8 @@ static enum status lay_out(struct plan *plan, const struct program *program,
     const struct gpu_traits *traits = plan->owner->functions.upload ? &uploading : &in_place;
     TRY(gpu_plan_open(base, &plan->owner->backend, traits, program, limits, bindings, error));
     plan->offsets.codebooks = gpu_reserve(&base->layout.device_size, sizeof codebook_entries);
+    plan->offsets.arrival_bytes = sizeof(uint32_t) * FEW_ROWS * most_heads(program);
+    plan->offsets.arrivals = gpu_reserve(&base->layout.device_size, plan->offsets.arrival_bytes);
     size_t values[CLASS_COUNT], areas[AREA_COUNT] = {0};
     for (int i = 0; i < CLASS_COUNT; i++)
         TRY(gpu_place_values(base, i, gpu_float_size, slack[i], &values[i], error));
@@ -126,6 +138,9 @@ static enum status write_tables(struct plan *plan, struct error *error) {
         TRY(owner->driver->write(owner, to, program->constants, error));
     to = (struct extent){&plan->scratch, plan->offsets.codebooks, sizeof codebook_entries};
     TRY(owner->driver->write(owner, to, codebook_entries, error));
+    to = (struct extent){&plan->scratch, plan->offsets.arrivals, plan->offsets.arrival_bytes};
+    const void *zeros = arena_alloc(&plan->base.arena, to.size, 1);
+    TRY(zeros ? owner->driver->write(owner, to, zeros, error) : FAIL_MEMORY(error));
     for (int set = 0; !base->bindings.feed && set < program->expert_set_count; set++) {
         TRY(gpu_stage_resident_experts(base, set, error));
         to.offset = gpu_slot_table(base, set);
@@ -141,6 +156,7 @@ static enum status prepare(struct plan *plan, struct error *error) {
     TRY(write_tables(plan, error));
     int dispatches = 0;
     TRY(dry_run(plan, true, (size_t[AREA_COUNT]){0}, &dispatches, error));
+    TRY(shader_compile_wanted(plan->owner, error));
     plan->schedule = schedule_new(arena, dispatches);
     if (!plan->schedule)
         return FAIL_MEMORY(error);

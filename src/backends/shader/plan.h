@@ -26,7 +26,8 @@ enum { FEW_ROWS_SLACK = 12 };
 // What this back end adds to the two buffers of `struct gpu_layout`.
 struct plan_offsets {
     size_t areas[AREA_COUNT];
-    size_t codebooks; // a copy of codebook_entries
+    size_t codebooks;               // a copy of codebook_entries
+    size_t arrivals, arrival_bytes; // the counts of struct split_job, which are zero between ops
     size_t host_embeddings;
     size_t host_wave; // the table of experts that a wave reads, while the feed fills the next
 };

@@ -1,10 +1,9 @@
 // Storing keys and values, and attention: split-KV for few rows, and flash attention for many.
 #include "backends/shader/record.h"
 #include "base/numbers.h"
+#include "tensor/half.h"
 
 #include <string.h>
-
-enum { MERGE_THREADS = 32 };
 
 // KV pages lie outside the scratch buffer. To track dependencies, one byte far past its end stands
 // for a cache's keys, and the next for its values.
@@ -42,37 +41,75 @@ static int padded(const struct cache *cache, int size) {
     return cache->bits ? ROUND_UP(size, KV_BLOCK) : size;
 }
 
-static void describe_rope(const struct recorder *recorder, int index, struct heads_job *job) {
+// `index` may be NONE. The rarer parts of the rope become the constants of transform.glsl.
+static struct rope_view view_rope(const struct recorder *recorder, int index,
+                                  struct kernel *kernel) {
+    enum { ROPE_CONSTANTS = 8 };
+    if (index == NONE)
+        return (struct rope_view){0};
     const struct rope *rope = &recorder->plan->base.program->ropes[index];
-    job->frequencies = recorder_constant(recorder, rope->frequencies);
-    job->pairs = (uint32_t)rope->pairs;
-    job->spatial = rope->planar || rope->multimodal;
-    job->planar = rope->planar;
-    job->line_pairs = (uint32_t)rope->sections[0];
-    job->column_pairs = (uint32_t)rope->sections[1];
-    job->shift = rope->shift;
-    job->magnitude = rope->magnitude;
-    job->growth = rope->growth;
-    job->growth_period = rope->growth_period;
+    const uint32_t rare[] = {rope->planar,
+                             rope->multimodal,
+                             (uint32_t)rope->sections[0],
+                             (uint32_t)rope->sections[1],
+                             (uint32_t)rope->shift,
+                             (uint32_t)rope->growth_period,
+                             float_to_bits(rope->growth)};
+    memcpy(&kernel->constants[ROPE_CONSTANTS], rare, sizeof rare);
+    return (struct rope_view){recorder_constant(recorder, rope->frequencies), (uint32_t)rope->pairs,
+                              rope->magnitude};
+}
+
+static struct head_source read_heads(struct recorder *recorder, int value,
+                                     const struct head_transform *how) {
+    return (struct head_source){recorder_in(recorder, value),
+                                recorder_constant(recorder, how->weight),
+                                how->normalise ? how->epsilon : -1};
 }
 
 // Norm and RoPE for the heads of a value. The caller has set the target, the result and the scale.
 static void record_heads(struct recorder *recorder, struct heads_job job, int cache, int value,
                          const struct head_transform *how) {
+    struct kernel kernel = cache_kernel(SHADER_HEADS, cache_at(recorder, cache));
     job.cache = view_cache(recorder, cache);
-    job.source = recorder_in(recorder, value);
-    job.weight = recorder_constant(recorder, how->weight);
-    job.normalise = how->normalise;
-    job.epsilon = how->epsilon;
-    if (how->rope != NONE)
-        describe_rope(recorder, how->rope, &job);
-    DISPATCH(recorder, cache_kernel(SHADER_HEADS, cache_at(recorder, cache)), job,
+    job.rope = view_rope(recorder, how->rope, &kernel);
+    job.source = read_heads(recorder, value, how);
+    DISPATCH(recorder, kernel, job,
              recorder_width(recorder, value) / cache_at(recorder, cache)->head_size,
              recorder_rows(recorder), 1);
 }
 
+// How many query heads share a workgroup of split-KV attention, and so one reading of the cache. A
+// lone row with a page or two in each split leaves most of a GPU idle, so there each has its own.
+static int heads_together(const struct recorder *recorder, const struct op_attend *attend) {
+    const struct cache *cache = cache_at(recorder, attend->cache);
+    int window = program_pool_of(recorder->plan->base.program, cache)->window;
+    bool is_short =
+        recorder->shape.splits < SPLIT_LIMIT || (window && window <= SPLIT_LIMIT * PAGE_POSITIONS);
+    if (recorder->shape.base.rows[ROWS_ALL] == 1 && is_short)
+        return 1;
+    return gpu_bucket(attend->heads / cache->heads, 1, SPLIT_HEADS);
+}
+
+// Whether op `index` is a store that the attention after it does for itself. With one row, no other
+// row waits for that key and value.
+static bool is_fused_store(const struct recorder *recorder, int index) {
+    const struct program *program = recorder->plan->base.program;
+    if (index < 0 || index + 1 >= program->op_count || recorder->shape.base.rows[ROWS_ALL] > 1)
+        return false;
+    const struct op *op = &program->ops[index], *next = op + 1;
+    if (op->kind != OP_STORE || next->kind != OP_ATTEND)
+        return false;
+    const struct cache *cache = cache_at(recorder, op->store.cache);
+    return next->set == op->set && next->attend.cache == op->store.cache && !cache->bits &&
+           !cache->latent_size && next->attend.query.rope == op->store.key.rope &&
+           op->store.value.rope == NONE && heads_together(recorder, &next->attend) <= STORING_HEADS;
+}
+
 void record_store(struct recorder *recorder, const struct op *op) {
     const struct op_store *store = &op->store;
+    if (is_fused_store(recorder, recorder->op))
+        return;
     recorder_writes(recorder, cache_half(store->cache, HEADS_TO_KEYS));
     record_heads(recorder, (struct heads_job){.target = HEADS_TO_KEYS, .scale = 1}, store->cache,
                  op->in, &store->key);
@@ -90,35 +127,57 @@ static void estimate_attention(struct recorder *recorder, const struct cache *ca
         WORK_OF_ATTENTION * queries * share * (cache->head_size + cache_value_size(cache));
 }
 
-static void record_splits(struct recorder *recorder, const struct op *op, struct attend_job job) {
-    const struct cache *cache = cache_at(recorder, op->attend.cache);
-    int rows = recorder_rows(recorder), heads = op->attend.heads;
+static void record_splits(struct recorder *recorder, const struct op *op) {
+    const struct op_attend *attend = &op->attend;
+    const struct cache *cache = cache_at(recorder, attend->cache);
+    int rows = recorder_rows(recorder);
     int splits = rows > FEW_ROWS ? 1 : recorder->shape.splits; // many rows fill the GPU anyway
+    int together = heads_together(recorder, attend);
+    int groups = cache->heads * DIVIDE_UP(attend->heads / cache->heads, together);
+    bool merges = recorder->plan->owner->device.coherent_groups;
+    struct region partial = recorder_temporary(recorder, AREA_WORK,
+                                               sizeof(float) * rows * attend->heads * splits *
+                                                   (padded(cache, cache_value_size(cache)) + 4));
     struct kernel kernel = cache_kernel(SHADER_ATTEND_SPLIT, cache);
-    uint32_t own[] = {rows > FEW_ROWS ? 1 : SPLIT_LIMIT, 1, 0}; // as in splits.glsl
-    estimate_attention(recorder, cache, 4, 1.0 / splits);
+    struct split_job job = {.cache = view_cache(recorder, attend->cache),
+                            .rope = view_rope(recorder, attend->query.rope, &kernel),
+                            .queries = read_heads(recorder, op->in, &attend->query),
+                            .scale = attend->scale,
+                            .partial = recorder_writes(recorder, partial),
+                            .arrivals = (place)recorder->plan->offsets.arrivals,
+                            .result = recorder_out(recorder, op->out),
+                            .sinks = recorder_constant(recorder, attend->sinks),
+                            .heads = (uint32_t)attend->heads,
+                            .splits = (uint32_t)splits};
+    bool stores = is_fused_store(recorder, recorder->op - 1);
+    for (uint32_t half = HEADS_TO_KEYS; half <= HEADS_TO_VALUES; half++)
+        (stores ? recorder_writes : recorder_reads)(recorder, cache_half(attend->cache, half));
+    if (stores) {
+        job.keys = read_heads(recorder, op[-1].in, &op[-1].store.key);
+        job.values = read_heads(recorder, op[-1].store.values, &op[-1].store.value);
+    }
+    struct {
+        uint32_t most_splits, block_size, chosen, stages, heads;
+    } own = {rows > FEW_ROWS ? 1 : SPLIT_LIMIT, 1, 0, merges ? SPLITS_BOTH : SPLITS_ATTEND,
+             (uint32_t)together};
+    estimate_attention(recorder, cache, together, 1.0 / splits);
     if (op->kind == OP_SPARSE_ATTEND) {
-        own[1] = (uint32_t)op->sparse.block_size;
-        own[2] = (uint32_t)recorder_width(recorder, op->sparse.blocks) - 1;
+        own.block_size = (uint32_t)op->sparse.block_size;
+        own.chosen = (uint32_t)recorder_width(recorder, op->sparse.blocks) - 1;
         job.blocks = recorder_in(recorder, op->sparse.blocks);
         double *per_position = &recorder->work.per_position[cache->pool];
-        recorder->work.fixed.most += *per_position * own[1] * (own[2] + 1);
+        recorder->work.fixed.most += *per_position * own.block_size * (own.chosen + 1);
         *per_position = 0;
     }
-    memcpy(&kernel.constants[OWN_CONSTANTS], own, sizeof own);
-    int size = padded(cache, cache_value_size(cache));
-    struct region partial =
-        recorder_temporary(recorder, AREA_WORK, sizeof(float) * rows * heads * splits * (size + 2));
-    job.splits = (uint32_t)splits;
-    job.partial = recorder_writes(recorder, partial);
-    DISPATCH(recorder, kernel, job, splits, cache->heads * DIVIDE_UP(heads / cache->heads, 4),
-             rows);
-
-    recorder_reads_rows(recorder, op->set);
-    recorder_reads(recorder, partial);
-    job.result = recorder_out(recorder, op->out);
-    kernel.shader = SHADER_ATTEND_MERGE;
-    DISPATCH(recorder, kernel, job, DIVIDE_UP(size / 2, MERGE_THREADS), heads, rows);
+    memcpy(&kernel.constants[OWN_CONSTANTS], &own, sizeof own);
+    struct accesses accesses = recorder->pending;
+    DISPATCH(recorder, kernel, job, splits, groups, rows);
+    if (merges)
+        return;
+    own.stages = SPLITS_MERGE;
+    memcpy(&kernel.constants[OWN_CONSTANTS], &own, sizeof own);
+    recorder->pending = accesses;
+    DISPATCH(recorder, kernel, job, 1, groups, rows);
 }
 
 // How many queries a workgroup of attend_matrices.comp takes; 0 if the device's matrices do not
@@ -172,13 +231,12 @@ static void record_spans(struct recorder *recorder, const struct op *op, struct 
     }
 }
 
-static void attend_in(struct recorder *recorder, const struct op *op, bool splits) {
+static void record_flash(struct recorder *recorder, const struct op *op) {
     const struct op_attend *attend = &op->attend;
     const struct cache *cache = cache_at(recorder, attend->cache);
     int rows = recorder_rows(recorder);
     size_t column = sizeof(float) * rows * attend->heads; // bytes, in all heads
-    uint32_t on_matrices =
-        !splits ? matrix_queries(&recorder->plan->owner->device, cache, attend->heads) : 0;
+    uint32_t on_matrices = matrix_queries(&recorder->plan->owner->device, cache, attend->heads);
     struct region queries = recorder_temporary(
         recorder, AREA_WORK, column * padded(cache, cache->head_size) / (on_matrices ? 2 : 1));
     struct heads_job heads = {.target = on_matrices ? HEADS_TO_HALF_QUERIES : HEADS_TO_QUERIES,
@@ -191,9 +249,7 @@ static void attend_in(struct recorder *recorder, const struct op *op, bool split
                              .queries = recorder_reads(recorder, queries),
                              .sinks = recorder_constant(recorder, attend->sinks),
                              .heads = (uint32_t)attend->heads};
-    if (splits) {
-        record_splits(recorder, op, job);
-    } else if (!cache->bits) {
+    if (!cache->bits) {
         record_spans(recorder, op, job, on_matrices, recorder_value(recorder, op->out));
     } else {
         struct region turned = recorder_temporary(recorder, AREA_WORK,
@@ -206,7 +262,7 @@ static void attend_in(struct recorder *recorder, const struct op *op, bool split
 }
 
 void record_attend(struct recorder *recorder, const struct op *op) {
-    attend_in(recorder, op, recorder_rows(recorder) <= FEW_ROWS);
+    (recorder_rows(recorder) <= FEW_ROWS ? record_splits : record_flash)(recorder, op);
 }
 
 // Each row has its own blocks, so rows share no tile, unless all are within the budget. A dry run
@@ -216,7 +272,7 @@ void record_sparse_attend(struct recorder *recorder, const struct op *op) {
         record_attend(recorder, op);
         recorder_begin_op(recorder, recorder->op);
     }
-    attend_in(recorder, op, !recorder->shape.within_budget);
+    (recorder->shape.within_budget ? record_flash : record_splits)(recorder, op);
 }
 
 // The scores of a long prompt would be large, so its rows are searched a group at a time.
@@ -249,14 +305,14 @@ static void record_search(struct recorder *recorder, const struct op *op, struct
 void record_index(struct recorder *recorder, const struct op *op) {
     const struct op_index *index = &op->index;
     int rows = recorder_rows(recorder), size = recorder_width(recorder, index->keys);
+    struct kernel rotate = cache_kernel(SHADER_HEADS, &(struct cache){.head_size = size});
     struct heads_job heads = {.cache = view_cache(recorder, index->cache),
+                              .rope = view_rope(recorder, index->rope, &rotate),
                               .target = HEADS_TO_ROTATIONS};
-    describe_rope(recorder, index->rope, &heads);
     struct region rotations =
-        recorder_temporary(recorder, AREA_WORK, 2 * sizeof(float) * rows * heads.pairs);
+        recorder_temporary(recorder, AREA_WORK, 2 * sizeof(float) * rows * heads.rope.pairs);
     heads.result = recorder_writes(recorder, rotations);
-    DISPATCH(recorder, cache_kernel(SHADER_HEADS, &(struct cache){.head_size = size}), heads, 1,
-             rows, 1);
+    DISPATCH(recorder, rotate, heads, 1, rows, 1);
 
     struct region queries =
         recorder_temporary(recorder, AREA_WORK, recorder_value(recorder, op->in).size);
@@ -269,7 +325,7 @@ void record_index(struct recorder *recorder, const struct op *op) {
                             .queries = recorder_writes(recorder, queries),
                             .heads = (uint32_t)(recorder_width(recorder, op->in) / size),
                             .size = (uint32_t)size,
-                            .pairs = heads.pairs,
+                            .pairs = heads.rope.pairs,
                             .block_size = (uint32_t)index->block_size,
                             .chosen = (uint32_t)index->chosen,
                             .score_stride =

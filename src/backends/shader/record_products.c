@@ -9,7 +9,7 @@ enum {
     PRODUCT_THREADS = 256,
     BLOCK_THREADS = 32,            // in the shaders that give each block a thread
     ROWS_TOGETHER = 4,             // that share one reading of the weights, in a product of few
-    ENOUGH_GROUPS = 512,           // to fill the largest GPUs
+    ENOUGH_GROUPS = 256,           // to fill the largest GPUs
     REPEATED_NORM_COLUMNS = 6144,  // fit in shared memory
     REPEATED_NORM_OUTPUTS = 32768, // with more, repeating a norm costs more than waiting for it
 };
@@ -143,11 +143,11 @@ static struct operand prepare(struct recorder *recorder, enum area area, struct 
 // or a row's bits would.
 static int choose_slices(int blocks, int pairs) {
     // With the most, a workgroup takes half a band on each side.
-    enum { MOST = 2 * PRODUCT_THREADS / BAND_ROWS, FEWEST = ROWS_TOGETHER };
+    enum { MOST = 2 * PRODUCT_THREADS / BAND_ROWS, FEWEST = 2 * ROWS_TOGETHER };
     int slices = MOST;
     while (slices > FEWEST && slices / 2 >= blocks)
         slices /= 2;
-    while (slices > 2 * FEWEST && pairs * slices / MOST >= ENOUGH_GROUPS)
+    while (slices > FEWEST && pairs * slices / MOST >= ENOUGH_GROUPS)
         slices /= 2;
     return slices;
 }
@@ -276,6 +276,9 @@ static bool repeat_norms(struct recorder *recorder, struct product *product, int
         second = first;
         first = earlier;
     }
+    // The product would still wait for the dispatch of a longer chain.
+    if (first > recorder->plan->base.program->ops && first - 1 == recent_norm(recorder, first->in))
+        return false;
     product->job.norms[product->norm_count++] = recorder_norm_factors(recorder, first);
     if (second)
         product->job.norms[product->norm_count++] = recorder_norm_factors(recorder, second);
@@ -316,23 +319,24 @@ void record_route(struct recorder *recorder, const struct op *op) {
     const struct op_route *route = &op->route;
     const struct tensor *router = &recorder->plan->base.program->matrices[route->matrix].source;
     int rows = recorder_rows(recorder);
-    struct product product = {.source =
-                                  prepare(recorder, AREA_ROUTER, recorder_value(recorder, op->in),
-                                          rows, router->columns, PRODUCT_FLOATS)};
+    struct product product = {0};
+    if (!repeat_norms(recorder, &product, op->in, route->matrix))
+        product.source = prepare(recorder, AREA_ROUTER, recorder_value(recorder, op->in), rows,
+                                 router->columns, PRODUCT_FLOATS);
     product.result = recorder_temporary(recorder, AREA_ROUTER, sizeof(float) * rows * router->rows);
     product.job.bias = recorder_constant(recorder, route->bias);
     multiply(recorder, product, route->matrix, NONE);
     struct choose_job job = {.scores = recorder_reads(recorder, product.result),
                              .result = recorder_out(recorder, op->out),
                              .expert_scales = recorder_constant(recorder, route->expert_scales),
-                             .experts = (uint32_t)router->rows,
                              .used = (uint32_t)route->used,
                              .normalise = route->normalise,
                              .choice_bias = recorder_constant(recorder, route->choice_bias),
-                             .sigmoid = route->scoring == SCORING_SIGMOID,
-                             .groups = (uint32_t)route->groups,
                              .groups_used = (uint32_t)route->groups_used};
-    DISPATCH(recorder, plain_kernel(SHADER_CHOOSE), job, rows, 1, 1);
+    struct kernel kernel = {
+        SHADER_CHOOSE,
+        {(uint32_t)router->rows, (uint32_t)route->groups, route->scoring == SCORING_SIGMOID}};
+    DISPATCH(recorder, kernel, job, rows, 1, 1);
     if (!recorder->plan->base.bindings.feed)
         return;
     record_copy(recorder,

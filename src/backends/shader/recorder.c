@@ -99,9 +99,10 @@ static enum status add_dispatch(struct recorder *recorder, struct kernel kernel,
                         "'%s' on %d rows needs more workgroups than this GPU allows; use smaller "
                         "batches, or `device=cpu`",
                         recorder_op(recorder)->label, recorder_rows(recorder));
+    if (!recorder->schedule)
+        return shader_want_pipeline(recorder->plan->owner, kernel, recorder->error);
     TRY(shader_pipeline(recorder->plan->owner, kernel, &dispatch->pipeline, recorder->error));
-    if (recorder->schedule)
-        schedule_add(recorder->schedule, dispatch);
+    schedule_add(recorder->schedule, dispatch);
     return STATUS_OK;
 }
 

@@ -108,7 +108,7 @@ enum status shader_backend_open(struct shader_backend *backend, struct shader_se
     backend->backend =
         (struct backend){.functions = &backend->functions,
                          .name = backend->backend.name,
-                         .revision = 3,
+                         .revision = 4,
                          .shared_memory = device->shared_memory,
                          .free_memory = backend->memory.free_bytes,
                          .repeatable_rows = FEW_ROWS,

@@ -3,7 +3,7 @@
 // backends/gpu/gpu.h the host code that it shares with CUDA.
 //
 // - memory.c makes allocations of any size out of the driver's buffers.
-// - pack.c lays weights out for the shaders, and pipelines.c compiles each variant on first use.
+// - pack.c lays weights out for the shaders, and pipelines.c compiles each variant once.
 // - plan.c lays out scratch memory, and compiles the pipelines that a program needs.
 // - record*.c turns ops into dispatches, and notes the memory that each reads and writes.
 // - schedule.c groups independent dispatches between barriers, and writes command buffers.

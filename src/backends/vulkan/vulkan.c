@@ -89,6 +89,8 @@ static void describe(struct vulkan_backend *vulkan) {
                                     .free_bytes = vulkan->memory.free_bytes,
                                     .shared_memory = vulkan->memory.shared,
                                     .slow_conversions = device->slow_conversions,
+                                    .coherent_groups = true,
+                                    .parallel_compiler = true,
                                     .replays = true,
                                     .has_clock = device->timestamp_bits};
     memcpy(found->matrix_shape, device->matrix_shape, sizeof found->matrix_shape);

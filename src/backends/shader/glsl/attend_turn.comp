@@ -5,6 +5,10 @@
 #define JOB attend_job
 #include "common.glsl"
 #include "cache.glsl"
+
+shared vec2 unturned[KEY_SIZE / 2];
+
+#define UNTURNED(pair) unturned[pair]
 #include "hadamard.glsl"
 
 void main() {

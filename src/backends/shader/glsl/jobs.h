@@ -133,14 +133,49 @@ struct cache_view {
 #define HEADS_TO_HALF_QUERIES 3 // float16
 #define HEADS_TO_ROTATIONS 4    // only the cosine and sine of each pair: [rows][pairs]
 
+#define HEAD_THREADS 64 // that transform one head together
+
+struct rope_view {
+    place frequencies;
+    uint32_t pairs;
+    float magnitude;
+};
+
+// Heads before their norm.
+struct head_source {
+    place heads, weight;
+    float epsilon; // negative without a norm
+};
+
 struct heads_job {
     uint64_t base;
     STRUCT(cache_view) cache;
-    place source, result, weight, frequencies;
-    uint32_t target, normalise, pairs, spatial; // a planar or multimodal RoPE
-    uint32_t planar, line_pairs, column_pairs;  // the last two are its sections
-    int32_t shift, growth_period;
-    float epsilon, magnitude, growth, scale;
+    STRUCT(rope_view) rope;
+    STRUCT(head_source) source;
+    place result;
+    uint32_t target;
+    float scale;
+};
+
+// What a dispatch of split-KV attention does.
+#define SPLITS_ATTEND 0
+#define SPLITS_MERGE 1
+#define SPLITS_BOTH 2
+#define SPLIT_HEADS 4   // the most query heads of a workgroup
+#define STORING_HEADS 2 // and the most that leave threads for a key and a value
+
+struct split_job {
+    uint64_t base;
+    STRUCT(cache_view) cache;
+    STRUCT(rope_view) rope;
+    // A step of one row may store its keys and values here too. The values do not rotate.
+    STRUCT(head_source) queries, keys, values;
+    float scale;
+    place partial;  // [rows][heads][splits][sums, and four floats of statistics]
+    place arrivals; // [rows][heads], counts of the splits that have ended
+    place result, sinks;
+    place blocks; // in sparse attention, the out of an OP_INDEX
+    uint32_t heads, splits;
 };
 
 // With many rows, a long context is attended to in passes, one dispatch each. Between them a query
@@ -151,11 +186,8 @@ struct attend_job {
     uint64_t base;
     STRUCT(cache_view) cache;
     place queries, result, spans, sinks;
-    // For few rows, [rows][heads][splits][sums, the largest score, the total weight]; for many,
-    // [rows][heads][PASS_FLOATS].
-    place partial;
+    place partial; // [rows][heads][PASS_FLOATS]
     uint32_t heads, splits, span_count, pass;
-    place blocks; // in sparse attention, the out of an OP_INDEX
 };
 
 // The stages of an OP_INDEX. The first takes all rows, and the others those from `first_row` on.
@@ -189,7 +221,7 @@ struct streams_job {
 struct choose_job {
     uint64_t base;
     place scores, result, expert_scales, choice_bias;
-    uint32_t experts, used, normalise, sigmoid, groups, groups_used;
+    uint32_t used, normalise, groups_used;
 };
 
 struct route_heads_job {

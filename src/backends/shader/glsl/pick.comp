@@ -11,7 +11,9 @@ layout(constant_id = 0) const uint STAGE = 0;
 #define LIST(group) AT(Addresses, job.lists + (GROUP.y * PICK_GROUPS + group) * (1 + PICK_LIST) * 8)
 #define MAXIMA AT(Addresses, job.maxima + GROUP.y * PICK_GROUPS * PICK_SLICES * 8)
 
-const uint CAPACITY = 4 * THREADS;
+#define STRIDE (job.groups * THREADS)
+
+const uint CAPACITY = 4 * THREADS, TOGETHER = 8;
 
 shared uint64_t ranks[CAPACITY], threshold;
 shared uint listed, counts[PICK_GROUPS];
@@ -25,10 +27,20 @@ uint64_t token_rank(uint token) {
     return uint64_t(rank_of(logit_bits(token))) << 32 | uint64_t(~token);
 }
 
+// Of the next tokens of this thread's slice, which load together. Those past the last are 0.
+void rank_tokens(uint first, out uint64_t found[TOGETHER]) {
+    [[unroll]] for (uint k = 0; k < TOGETHER; k++) {
+        uint token = first + k * STRIDE;
+        uint64_t rank = token_rank(min(token, job.width - 1));
+        found[k] = token < job.width ? rank : 0;
+    }
+}
+
 uint better_than(uint64_t rank, uint count) {
     uint better = 0;
-    for (uint i = 0; i < count; i++)
-        better += uint(ranks[i] > rank);
+    [[dont_unroll]] for (uint first = 0; first < count; first += TOGETHER)
+        [[unroll]] for (uint k = 0; k < TOGETHER; k++)
+            better += uint(first + k < count && ranks[first + k] > rank);
     return better;
 }
 
@@ -39,15 +51,20 @@ void put_candidate(uint order, uint64_t rank) {
 
 void find_maxima() {
     uint64_t best = 0;
-    for (uint token = gl_GlobalInvocationID.x; token < job.width; token += job.groups * THREADS)
-        best = max(best, token_rank(token));
+    uint64_t found[TOGETHER];
+    for (uint first = gl_GlobalInvocationID.x; first < job.width; first += TOGETHER * STRIDE) {
+        rank_tokens(first, found);
+        [[unroll]] for (uint k = 0; k < TOGETHER; k++)
+            best = max(best, found[k]);
+    }
     MAXIMA[gl_GlobalInvocationID.x] = best;
 }
 
 void list_the_best() {
     uint64_t best = 0;
-    for (uint group = 0; group < job.groups; group++)
-        best = max(best, MAXIMA[group * THREADS + THREAD]);
+    [[dont_unroll]] for (uint first = 0; first < job.groups; first += TOGETHER)
+        [[unroll]] for (uint k = 0; k < TOGETHER; k++)
+            best = max(best, MAXIMA[min(first + k, job.groups - 1) * THREADS + THREAD]);
     ranks[THREAD] = best;
     barrier();
     if (best != 0 && better_than(best, THREADS) == job.wanted - 1)
@@ -56,12 +73,13 @@ void list_the_best() {
         listed = 0;
     barrier();
     uint end = MAXIMA[gl_GlobalInvocationID.x] < threshold ? 0 : job.width;
-    for (uint token = gl_GlobalInvocationID.x; token < end; token += job.groups * THREADS) {
-        uint64_t rank = token_rank(token);
-        if (rank >= threshold) {
-            uint at = atomicAdd(listed, 1);
+    uint64_t found[TOGETHER];
+    for (uint first = gl_GlobalInvocationID.x; first < end; first += TOGETHER * STRIDE) {
+        rank_tokens(first, found);
+        [[unroll]] for (uint k = 0; k < TOGETHER; k++) {
+            uint at = found[k] >= threshold ? atomicAdd(listed, 1) : PICK_LIST;
             if (at < PICK_LIST)
-                LIST(GROUP.x)[1 + at] = rank;
+                LIST(GROUP.x)[1 + at] = found[k];
         }
     }
     barrier();

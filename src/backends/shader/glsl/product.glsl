@@ -19,15 +19,22 @@ float gate_factor(float up) {
     return (up < -CLAMPED_LIMIT ? -CLAMPED_LIMIT : up > CLAMPED_LIMIT ? CLAMPED_LIMIT : up) + 1;
 }
 
+// What the epilogue reads for one output.
+struct Operands {
+    float bias, factor, addend; // with a gate, the factor is the up's bias
+};
+
+Operands load_operands(uint row_index, uint column) {
+    return Operands(float_or(job.bias, first_bias + column, 0),
+                    GATED ? float_or(job.up_bias, first_bias + column, 0)
+                          : float_or(job.multiplier, row_index * job.multiplier_width + column, 1),
+                    float_or(job.addend, row_index * job.result_width + column, 0));
+}
+
 // The epilogue: bias, activation, factor and addend.
-void finish(uint row_index, uint column, float sum, float up) {
-    if (column >= job.outputs)
-        return;
-    uint at = row_index * job.result_width + column;
-    precise float factor = GATED
-        ? up + float_or(job.up_bias, first_bias + column, 0)
-        : float_or(job.multiplier, row_index * job.multiplier_width + column, 1);
-    precise float gate = activate(job.activation, sum + float_or(job.bias, first_bias + column, 0));
-    precise float value = float_or(job.addend, at, 0) + gate * gate_factor(factor);
-    AT(Floats, job.result)[at] = value;
+void finish(uint row_index, uint column, Operands operands, float sum, float up) {
+    precise float factor = GATED ? up + operands.factor : operands.factor;
+    precise float gate = activate(job.activation, sum + operands.bias);
+    precise float value = operands.addend + gate * gate_factor(factor);
+    AT(Floats, job.result)[row_index * job.result_width + column] = value;
 }

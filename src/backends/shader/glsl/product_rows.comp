@@ -9,7 +9,7 @@
 #include "product.glsl"
 
 layout(constant_id = 0) const uint ROWS = 1;
-layout(constant_id = 1) const uint SLICES = 4;
+layout(constant_id = 1) const uint SLICES = 8; // at least 2 * ROWS
 // Codes are read as subnormal float16, which is quicker on NVIDIA's GPUs. Others may flush them.
 layout(constant_id = 2) const bool SUBNORMALS = false;
 // With one row, each workgroup may apply the norms before the product for itself, while its first
@@ -125,18 +125,23 @@ void main() {
         add_block(a, b, block);
     }
 
+    // Now a thread adds up the slices of one output.
+    uint lanes = THREADS / SLICES, side = THREAD / lanes % 2, own_row = THREAD / lanes / 2;
+    uint pair = THREAD % lanes / LANES, lane = THREAD % LANES;
+    uint column = side == 0 ? outputs_of(pair, lane).x : outputs_of(pair, lane).y;
+    bool finishes = own_row < ROWS && first_row + own_row < job.rows && column < job.outputs &&
+                    (side == 0 || !GATED);
+    Operands operands = Operands(0, 0, 0);
+    if (finishes)
+        operands = load_operands(first_row + own_row, column);
     [[unroll]] for (uint r = 0; r < ROWS; r++)
         slice_sums[r * THREADS + THREAD] = sums[r];
     barrier();
-    uint lanes = THREADS / SLICES, r = THREAD / lanes;
-    uint pair = THREAD % lanes / LANES, lane = THREAD % LANES;
-    if (r >= ROWS || first_row + r >= job.rows)
+    if (!finishes)
         return;
     vec2 sum = vec2(0);
-    uint start = r * THREADS + pair * SLICES * LANES + lane;
+    uint start = own_row * THREADS + pair * SLICES * LANES + lane;
     [[unroll]] for (uint s = 0; s < SLICES; s++)
         sum = fma(slice_sums[start + s * LANES], vec2(one), sum);
-    outputs = outputs_of(pair, lane);
-    for (uint side = 0; side < (GATED ? 1 : 2); side++)
-        finish(first_row + r, outputs[side], sum[side], sum.y);
+    finish(first_row + own_row, column, operands, side == 0 ? sum.x : sum.y, sum.y);
 }

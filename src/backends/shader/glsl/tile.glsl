@@ -95,7 +95,8 @@ void finish_pass(uint pass) {
             finish_four(result, column, sums, up);
         else
             [[unroll]] for (uint c = 0; c < 4; c++)
-                finish(result, column + c, sums[c], up[c]);
+                if (column + c < job.outputs)
+                    finish(result, column + c, load_operands(result, column + c), sums[c], up[c]);
     }
 }
 
