@@ -3,9 +3,13 @@
 
 Needs root on Linux, to make a control group. Example:
     bench/streaming.py 26b-a4b-standin.gguf --cap 2 --cap 3 --llama-bench path/to/llama-bench
+
+With --trace it instead compares decode, on the model's own routing and on the recorded one, with
+what the disk allows: its rate before and after the run, over the bytes that a token misses.
 """
 
 import argparse
+import itertools
 import json
 import mmap
 import os
@@ -86,6 +90,25 @@ def describe(result: Any, disk: float) -> str:
     return f"{'; '.join(parts)} ({result['weights']} weights)"
 
 
+def compare_with_disk(options: argparse.Namespace, cap: float, routing: str) -> str:
+    command = [options.forced_routing, str(options.model), options.trace, "cpu", "0", "0", routing]
+    before = disk_rate(options.model)
+    result = run_cold(command, options.model, int(cap * GIB))
+    after = disk_rate(options.model)
+    if result is None:
+        return "killed"
+    missed, speed = result["missed_bytes"], result["decode_tps"]
+    if not missed:
+        return f"decode {speed:.2f} tokens/s, with no misses"
+    allowed = (before + after) / 2 / missed
+    return (
+        f"decode {speed:.2f} tokens/s, {speed / allowed:.0%} of the {allowed:.2f} that the disk "
+        f"allows ({before / 1e9:.2f} GB/s before, {after / 1e9:.2f} after); "
+        f"{result['hit_rate']:.0%} hits; a token misses {missed / 1e6:.0f} MB and reads "
+        f"{result['read_bytes'] / 1e6:.0f}; {result['wait_share']:.0%} of the time waiting"
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -97,8 +120,15 @@ def main() -> None:
     parser.add_argument("-p", default="2048", help="tokens of prefill")
     parser.add_argument("-n", default="48", help="tokens of decode")
     parser.add_argument("--depth", default="0", help="tokens in the context before decoding")
+    parser.add_argument("--trace", help="a recorded routing, as bench_forced_routing takes")
+    parser.add_argument("--forced-routing", default="build/bench_forced_routing")
     options = parser.parse_args()
 
+    if options.trace:
+        for cap, routing in itertools.product(options.cap, ("own", "trace")):
+            figures = compare_with_disk(options, cap, routing)
+            print(f"under {cap:g} GiB, {routing} routing: {figures}", flush=True)
+        return
     disk = disk_rate(options.model)
     print(f"disk: {disk / 1e9:.2f} GB/s", flush=True)
     ours = [options.quern, "bench", str(options.model), "--device", "cpu", "--context", "4096"]

@@ -8,8 +8,11 @@
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__SANITIZE_THREAD__) &&                  \
     !defined(__clang__)
 #define WIDE_CLONES __attribute__((target_clones("avx2", "default")))
+// For loops over 16 floats, also AVX-512.
+#define WIDEST_CLONES __attribute__((target_clones("arch=x86-64-v4", "avx2", "default")))
 #else
 #define WIDE_CLONES
+#define WIDEST_CLONES
 #endif
 
 #endif

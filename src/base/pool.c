@@ -36,7 +36,7 @@ struct pool {
     struct worker *workers;
 };
 
-static void relax(unsigned spins) {
+void pool_relax(unsigned spins) {
     if (spins % SPINS_PER_YIELD == 0)
         sched_yield();
 #if defined(__x86_64__)
@@ -65,7 +65,7 @@ static bool has_work(struct pool *pool) {
 static void wait_for_work(struct pool *pool) {
     double deadline = 0;
     for (unsigned spins = 1; !has_work(pool); spins++) {
-        relax(spins);
+        pool_relax(spins);
         if (spins % SPINS_PER_YIELD)
             continue;
         double now = system_seconds();
@@ -149,7 +149,7 @@ void pool_run(struct pool *pool, int count, pool_task *task, void *context) {
     wake_sleepers(pool);
     run_tasks(pool, 0);
     for (unsigned spins = 1; atomic_load(&pool->unfinished) > 0; spins++)
-        relax(spins);
+        pool_relax(spins);
 }
 
 void pool_close(struct pool *pool) {

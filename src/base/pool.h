@@ -17,6 +17,9 @@ int pool_threads(const struct pool *pool);
 void pool_run(struct pool *pool, int count, pool_task *task, void *context);
 void pool_close(struct pool *pool);
 
+// One turn of a loop that spins, counted from 1. Now and then it yields the core.
+void pool_relax(unsigned spins);
+
 typedef enum status pool_fallible_task(void *context, int task, int thread, struct error *error);
 
 // As pool_run, but starts no more tasks once one has failed, and returns that failure.

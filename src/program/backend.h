@@ -21,6 +21,19 @@ enum { PACK_ROWS = 128 };
 // A wave that is uploaded holds at most this many misses, among any number of experts at hand.
 enum { EXPERT_WAVE = 8 };
 
+// What a miss takes on either side.
+struct expert_costs {
+    double cpu_seconds, copy_seconds;
+    size_t prefetched; // bytes of the guesses at this request, in their order, that are copied
+};
+
+struct expert_placement {
+    void *slot;         // on the device; with `on_cpu` a spare one, which holds anything
+    const void *source; // the host's slot of a miss, which is to be copied; or NULL
+    bool on_cpu;        // to be computed from `source` instead; only if `probe_cpu` has succeeded
+    size_t copied;      // bytes at its start that were prefetched
+};
+
 // Hands experts to a back end, in waves, when not all of them are resident.
 //
 // A device with its own memory gets them in ascending order, and a request for up to EXPERT_WAVE in
@@ -39,12 +52,24 @@ struct expert_feed {
     // be left out. In host memory it waits for the slots, which stay valid until the next call.
     enum status (*next)(void *context, int32_t *experts, void **slots, int *count,
                         struct error *error);
-    // NULL unless `probe_cpu` has succeeded. As `request` in order, but the back end offers to
-    // compute misses on the CPU, in `cpu_seconds` each. Sets `on_host[i]` to the host's slot of
-    // each expert that it should compute so, and which no wave then has; and the other entries to
-    // NULL.
-    void (*share)(void *context, int set, const int32_t *experts, int count, double cpu_seconds,
-                  const void **on_host);
+    // NULL where reading ahead cannot pay. Called after `request` in a step of one row, with a
+    // guess at the next request's experts, the likeliest first.
+    void (*expect)(void *context, int set, const int32_t *experts, int count);
+
+    // The rest is for a device with its own memory, in place of waves, and is NULL unless host
+    // memory holds every expert. None of its functions waits, or calls the back end.
+    //
+    // Before a step: gives each expert's slot on the device, or NULL. They hold until the set's
+    // request has ended.
+    void (*locate)(void *context, int set, void **slots);
+    // As `request`, for at most 2 * EXPERT_WAVE experts, but the back end does the copies itself.
+    void (*place)(void *context, int set, const int32_t *experts, int count,
+                  struct expert_costs costs, struct expert_placement *places);
+    // After `place`: sets a spare slot aside for a guess at the next request, which the back end
+    // may start to copy. If that request has the expert, it is a miss with this slot. False for an
+    // expert that is on the device, or if no slot can be spared.
+    bool (*reserve)(void *context, int set, int32_t expert, struct expert_placement *placement);
+    double bus_rate; // bytes a second that it should hold those copies to; or 0
 };
 
 // For a back end in host memory, where several layers' matrices take turns at the same addresses.

@@ -10,6 +10,12 @@ enum { LAYERS = 2, EXPERTS = 40, WIDTH = 128 };
 
 static struct device *tested;
 
+#ifdef QUERN_TEST_UNPINNED
+static const bool lacks_pinned = true;
+#else
+static const bool lacks_pinned = false;
+#endif
+
 // Has every fifth expert at hand, and copies the others into as few slots as the contract allows.
 struct frugal_feed {
     struct expert_feed feed;
@@ -18,8 +24,12 @@ struct frugal_feed {
     uint8_t *pinned, *slots; // [LAYERS][EXPERTS] and [2][EXPERT_WAVE]
     int32_t wanted[EXPERTS];
     int set, count, delivered, waves;
-    int shares;       // so far
-    int failing_wave; // counted over all requests, from 1; or 0
+    int placings; // so far
+    bool uses_cpu, has_all;
+    int32_t guesses[2]; // which have the last slots
+    int guess_count;
+    size_t prefetched; // bytes of right guesses, so far
+    int failing_wave;  // counted over all requests, from 1; or 0
 };
 
 static void request(void *context, int set, const int32_t *experts, int count, bool in_order) {
@@ -29,20 +39,53 @@ static void request(void *context, int set, const int32_t *experts, int count, b
     feed->set = set, feed->count = count, feed->delivered = 0;
 }
 
-// Leaves every third expert to the CPU in one request, all in the next, and none in the one after.
-static void share(void *context, int set, const int32_t *experts, int count, double cpu_seconds,
-                  const void **on_host) {
+static void locate(void *context, int set, void **slots) {
+    const struct frugal_feed *feed = context;
+    for (int expert = 0; expert < EXPERTS; expert++)
+        slots[expert] =
+            feed->has_all || expert % 5 == 0 ? feed->resident->expert_slots[set][expert] : NULL;
+}
+
+static struct expert_placement place_guess(const struct frugal_feed *feed, int set, int guess) {
+    return (struct expert_placement){
+        .slot = feed->slots + feed->slot_size * (2 * EXPERT_WAVE - 1 - guess),
+        .source = feed->pinned + feed->slot_size * (set * EXPERTS + feed->guesses[guess])};
+}
+
+// Leaves every third miss to the CPU in one request, all in the next, and none in the one after.
+// If it has all experts, it names wrong slots, since the device should not have waited for it.
+static void place(void *context, int set, const int32_t *experts, int count,
+                  struct expert_costs costs, struct expert_placement *places) {
     struct frugal_feed *feed = context;
-    assert_true(cpu_seconds > 0);
-    int32_t copied[EXPERTS];
-    int kept = 0, round = feed->shares++ % 3;
+    int round = feed->placings++ % 3;
     for (int i = 0; i < count; i++) {
-        bool left = round ? round == 1 : i % 3 == 1;
-        on_host[i] = left ? feed->pinned + feed->slot_size * (set * EXPERTS + experts[i]) : NULL;
-        if (!left)
-            copied[kept++] = experts[i];
+        places[i] = (struct expert_placement){.slot = feed->slots + feed->slot_size * i};
+        if (feed->has_all)
+            continue;
+        if (experts[i] % 5 == 0) {
+            places[i].slot = feed->resident->expert_slots[set][experts[i]];
+            continue;
+        }
+        places[i].source = feed->pinned + feed->slot_size * (set * EXPERTS + experts[i]);
+        places[i].on_cpu = feed->uses_cpu && (round ? round == 1 : i % 3 == 1);
+        for (int g = 0; g < feed->guess_count; g++) {
+            if (feed->guesses[g] != experts[i])
+                continue;
+            size_t copied = costs.prefetched - MIN(costs.prefetched, g * feed->slot_size);
+            places[i] = place_guess(feed, set, g);
+            feed->prefetched += places[i].copied = MIN(copied, feed->slot_size);
+        }
     }
-    request(feed, set, copied, kept, true);
+    feed->guess_count = 0;
+}
+
+static bool reserve(void *context, int set, int32_t expert, struct expert_placement *placement) {
+    struct frugal_feed *feed = context;
+    if (feed->has_all || expert % 5 == 0 || feed->guess_count == COUNT_OF(feed->guesses))
+        return false;
+    feed->guesses[feed->guess_count] = expert;
+    *placement = place_guess(feed, set, feed->guess_count++);
+    return true;
 }
 
 static enum status next(void *context, int32_t *experts, void **slots, int *count,
@@ -69,7 +112,7 @@ static void feed_open(struct frugal_feed *feed, const struct runner *resident) {
     struct error error;
     struct backend *backend = tested->backend;
     size_t size = backend_expert_offset(backend, resident->program->expert_sets, EXPERT_PART_COUNT);
-    *feed = (struct frugal_feed){.feed = {feed, request, next, NULL},
+    *feed = (struct frugal_feed){.feed = {.context = feed, .request = request, .next = next},
                                  .resident = &resident->weights.bindings,
                                  .slot_size = size};
     ASSERT_OK(
@@ -103,7 +146,7 @@ static void build(struct rig *rig, struct encoding encoding, int used) {
         int choices = rig_op(rig, (struct op){OP_ROUTE, .in = h, .route = route});
         if (layer == 0) {
             struct op_linear dense = builder_plain_linear(rig_matrix(rig, encoding, WIDTH, WIDTH));
-            x = rig_op(rig, (struct op){OP_LINEAR, .in = h, .linear = dense});
+            norm.in = rig_op(rig, (struct op){OP_LINEAR, .in = h, .linear = dense});
             h = rig_op(rig, norm);
         }
         struct op_experts experts = {
@@ -212,31 +255,54 @@ static void the_cpu_decodes_every_encoding_that_it_takes(void **state) {
     assert_true(taken > rig_encoding_count / 3);
 }
 
-static void experts_on_the_cpu_give_the_resident_bits(void **state) {
-    (void)state;
-    if (!cpu_may_compute())
-        skip();
+// The third step of one row is a graph, and a step of two rows takes waves.
+static void check_placing(bool uses_cpu) {
+    enum { STEPS = 7 };
     struct rig rig;
     struct frugal_feed feed;
-    build(&rig, (struct encoding){.kind = ENCODING_Q4_0}, 14); // the GPU's take two waves
+    build(&rig, (struct encoding){.kind = ENCODING_Q4_0}, 14);
     struct runner *resident = runner_open(tested, &rig.program, NULL);
     feed_open(&feed, resident);
-    assert_int_equal(probe(rig.program.expert_sets, feed.pinned), STATUS_OK);
-    feed.feed.share = share;
+    if (uses_cpu)
+        assert_int_equal(probe(rig.program.expert_sets, feed.pinned), STATUS_OK);
+    feed.feed.locate = locate;
+    feed.feed.place = place;
+    feed.feed.reserve = reserve;
+    feed.uses_cpu = uses_cpu;
     struct runner *fed = runner_open(tested, &rig.program, &feed.feed);
-    for (int i = 0; i < 4; i++)
+    for (int i = 0; i < STEPS; i++) {
+        feed.has_all = i == 4;
         runner_compare(fed, resident, &(struct span){i, .rows = i == 1 ? 2 : 1}, 1, 0,
-                       "shared experts");
-    assert_int_equal(feed.shares, 3 * LAYERS);
+                       "placed experts");
+    }
+    // Kernels cannot read memory that is not pinned, so then all steps take waves.
+    assert_int_equal(feed.placings, lacks_pinned ? 0 : (STEPS - 1) * LAYERS);
+    // On a real GPU the next layer may come before any prefetch.
+    assert_true(feed.prefetched || !strstr(tested->backend->description, "emulated"));
     runner_close(fed);
     feed_close(&feed);
     runner_close(resident);
     rig_close(&rig);
 }
 
+static void experts_that_the_device_fetches_give_the_resident_bits(void **state) {
+    (void)state;
+    if (!tested->backend->functions->probe_cpu)
+        skip();
+    check_placing(false);
+}
+
+static void experts_on_the_cpu_give_the_resident_bits(void **state) {
+    (void)state;
+    if (!cpu_may_compute())
+        skip();
+    check_placing(true);
+}
+
 static int run(struct device *device) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(fed_experts_give_the_resident_bits),
+        cmocka_unit_test(experts_that_the_device_fetches_give_the_resident_bits),
         cmocka_unit_test(the_cpu_decodes_every_encoding_that_it_takes),
         cmocka_unit_test(experts_on_the_cpu_give_the_resident_bits),
     };

@@ -553,12 +553,26 @@ static void a_real_gpu_that_is_fed_experts_gives_its_resident_answers(void **sta
     client_random_tokens(1, prompt, COUNT_OF(prompt));
     quern_request request = client_request(engine, prompt, COUNT_OF(prompt), 14);
     request.no_draft = 1;
-    struct answer answer = client_generate(engine, request),
-                  expected = client_generate(resident, request);
-    assert_same_answer(&answer, &expected);
-    assert_true(answer.done.gpu_expert_hits && answer.done.gpu_expert_misses);
-    assert_int_equal(engine->executor.planned.rows[ROWS_ALL], NARROWEST_ROWS);
-    quern_engine_close(engine);
+    struct answer expected = client_generate(resident, request);
+    uint64_t budget = engine->memory.budget;
+    uint64_t slab = expert_slots_bytes(engine->backend, &engine->program, 1);
+    // Threads, the bus and the budget move experts between the CPU, the bus and the slots.
+    const quern_engine_options others[] = {
+        {.threads = 1, .bus_rate = 10000000, .gpu_memory = budget},
+        {.threads = 3, .bus_rate = 1000000000, .gpu_memory = budget - 2 * slab}};
+    for (size_t i = 0; i <= COUNT_OF(others); i++) {
+        struct answer answer = client_generate(engine, request);
+        assert_same_answer(&answer, &expected);
+        assert_true(answer.done.gpu_expert_hits && answer.done.gpu_expert_misses);
+        assert_int_equal(engine->executor.planned.rows[ROWS_ALL], NARROWEST_ROWS);
+        quern_engine_close(engine);
+        if (i == COUNT_OF(others))
+            break;
+        struct error error;
+        quern_engine_options options = small(others[i]);
+        options.threads = others[i].threads;
+        ASSERT_OK(engine_open(mixture, &options, open_without_context, &engine, &error));
+    }
     quern_engine_close(resident);
 }
 

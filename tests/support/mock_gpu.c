@@ -238,7 +238,7 @@ static enum status make_plan(struct backend *backend, const struct program *prog
     *plan = (struct mock_plan){.mock = mock_of(backend),
                                .program = program,
                                .feed = bindings->feed,
-                               .own_feed = {plan, request, next, NULL},
+                               .own_feed = {.context = plan, .request = request, .next = next},
                                .page_limit = (size_t)MAX(DIVIDE_UP(limits->context, PAGE_POSITIONS),
                                                          limits->rows[ROWS_ALL] + 1),
                                .size = plan_size(backend, program, limits)};

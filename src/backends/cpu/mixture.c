@@ -3,6 +3,7 @@
 #include "backends/cpu/products.h"
 #include "backends/cpu/select.h"
 #include "base/numbers.h"
+#include "program/early_route.h"
 
 #include <assert.h>
 #include <math.h>
@@ -43,6 +44,7 @@ struct mixture *mixture_lay_out(const struct plan *plan, struct bump *bump) {
         experts = MAX(experts, (size_t)set->count);
         hidden = MAX(hidden, (size_t)set->experts[0][EXPERT_DOWN].source.columns);
         width = MAX(width, (size_t)set->experts[0][EXPERT_DOWN].source.rows);
+        width = MAX(width, (size_t)program->values[op->in].width);
     }
     layout.scores = bump_take(bump, rows * experts, sizeof(float));
     layout.choices = bump_take(bump, (size_t)plan->threads * experts, sizeof *layout.choices);
@@ -75,14 +77,12 @@ static void drop_groups(const struct plan *plan, const struct op_route *route, f
             merits[best[i].token * size + k] = -INFINITY;
 }
 
-static void choose_row(const struct plan *plan, const void *context, int row, int thread) {
-    const struct op *op = context;
-    const struct op_route *route = &op->route;
-    int experts = plan->packings[route->matrix].rows, used = route->used;
+// The experts that a row uses, the best first. A sigmoid router's scores are replaced.
+static struct candidate *rank_experts(const struct plan *plan, const struct op_route *route,
+                                      float *scores, int thread) {
+    int experts = plan->packings[route->matrix].rows;
     bool sigmoid = route->scoring == SCORING_SIGMOID;
-    float *scores = plan->mixture->scores + (size_t)row * experts;
     float *merits = plan->mixture->merits + (size_t)thread * 2 * experts;
-    const float *scales = plan_constant(plan, route->expert_scales);
     const float *choice_bias = plan_constant(plan, route->choice_bias);
     struct candidate *best = plan->mixture->choices + thread * experts;
     for (int e = 0; sigmoid && e < experts; e++)
@@ -91,8 +91,18 @@ static void choose_row(const struct plan *plan, const void *context, int row, in
         merits[e] = choice_bias ? scores[e] + choice_bias[e] : scores[e];
     if (route->groups)
         drop_groups(plan, route, merits, experts, best);
-    select_largest(plan->kernels, merits, experts, used, best);
+    select_largest(plan->kernels, merits, experts, route->used, best);
+    return best;
+}
 
+static void choose_row(const struct plan *plan, const void *context, int row, int thread) {
+    const struct op *op = context;
+    const struct op_route *route = &op->route;
+    int experts = plan->packings[route->matrix].rows, used = route->used;
+    bool sigmoid = route->scoring == SCORING_SIGMOID;
+    float *scores = plan->mixture->scores + (size_t)row * experts;
+    const float *scales = plan_constant(plan, route->expert_scales);
+    struct candidate *best = rank_experts(plan, route, scores, thread);
     float total = !sigmoid ? 0 : route->normalise ? 1e-20f : 1, peak = best[0].logit;
     for (int i = 0; i < used; i++) {
         float score = scores[best[i].token];
@@ -136,15 +146,39 @@ static int number_pairs(const struct plan *plan, int route, int rows, int expert
     return rows * used;
 }
 
+static void score_experts(const struct plan *plan, const struct op_route *route, const float *in,
+                          int rows) {
+    struct product product = {.matrix = products_matrix(plan, route->matrix),
+                              .bias = plan_constant(plan, route->bias),
+                              .out = plan->mixture->scores};
+    products_queue(plan, (struct product_input){in, NULL, rows, .unrounded = true}, &product, 1);
+    products_run(plan);
+}
+
+// Runs the next layer's router on this layer's row, so that the feed can read ahead.
+static void guess_next_route(const struct plan *plan, const struct op *op) {
+    struct mixture *mixture = plan->mixture;
+    struct early_route early;
+    if (!early_route_find(plan->program, op, &early) || !plan->batch->rows[early.route->set])
+        return;
+    const float *in = plan_row(plan, early.in, 0);
+    if (early.norm)
+        plan->kernels->rms_norm(in, early.norm->span, early.norm->epsilon,
+                                plan_constant(plan, early.norm->weight), NULL, early.norm->scale,
+                                mixture->results);
+    const struct op_route *route = &early.route->route;
+    score_experts(plan, route, early.norm ? mixture->results : in, 1);
+    const struct candidate *best = rank_experts(plan, route, mixture->scores, 0);
+    for (int i = 0; i < route->used; i++)
+        mixture->wave[i] = best[i].token;
+    const struct expert_feed *feed = plan->bindings.feed;
+    feed->expect(feed->context, route->set, mixture->wave, route->used);
+}
+
 void mixture_route(const struct plan *plan, const struct op *op) {
     struct mixture *mixture = plan->mixture;
     int rows = plan->batch->rows[op->set], experts = plan->packings[op->route.matrix].rows;
-    struct product_input input = {plan_row(plan, op->in, 0), NULL, rows, .unrounded = true};
-    struct product product = {.matrix = products_matrix(plan, op->route.matrix),
-                              .bias = plan_constant(plan, op->route.bias),
-                              .out = mixture->scores};
-    products_queue(plan, input, &product, 1);
-    products_run(plan);
+    score_experts(plan, &op->route, plan_row(plan, op->in, 0), rows);
     plan_each(plan, rows, (size_t)experts * 16, choose_row, op);
     const struct expert_feed *feed = plan->bindings.feed;
     if (!feed)
@@ -153,6 +187,8 @@ void mixture_route(const struct plan *plan, const struct op *op) {
     // not all fit they are summed as they arrive, so the experts must arrive in that order.
     bool in_order = number_pairs(plan, op->out, rows, experts) > mixture_capacity(plan);
     feed->request(feed->context, op->route.set, mixture->needed, mixture->needed_count, in_order);
+    if (feed->expect && plan->batch->rows[ROWS_ALL] == 1)
+        guess_next_route(plan, op);
 }
 
 // One OP_EXPERTS under way. Pairs before `base` are summed; `results` holds those from it to `end`.

@@ -1,7 +1,5 @@
 #include "backends/cuda/cpu_experts.h"
 
-#include "backends/cuda/feeding.h"
-#include "backends/cuda/memory.h"
 #include "backends/cuda/pack.h"
 #include "base/numbers.h"
 #include "base/system.h"
@@ -9,24 +7,11 @@
 
 #include <math.h>
 #include <stdlib.h>
-#include <string.h>
 
 // Those of Ampere and Ada, and of Hopper and Blackwell.
 static const struct accumulator accumulators[] = {{8, 24}, {16, 25}};
 
-enum { TASK_STRIPS = TILE_COLUMNS / TILE_ROWS, PROBE_ROUNDS = 4 };
-
-// Products of one or more parts of several experts.
-struct products {
-    const struct cuda_backend *cuda;
-    const struct expert_set *set;
-    int first_part, parts; // of the same shape
-    const void *const *slots;
-    int count;
-    const uint16_t *in; // one row, or one for each expert
-    bool shares_input;
-    float *out; // [parts][count][rows in whole tiles]
-};
+enum { PROBE_ROUNDS = 4 };
 
 static int part_rows(const struct expert_set *set, int part) {
     return cuda_padded(set->experts[0][part].source.rows);
@@ -36,30 +21,35 @@ static int part_columns(const struct expert_set *set, int part) {
     return cuda_padded(set->experts[0][part].source.columns);
 }
 
-static void multiply_strips(void *context, int task, int thread) {
-    (void)thread;
-    const struct products *products = context;
-    const struct expert_set *set = products->set;
-    int tasks = part_rows(set, products->first_part) / (TASK_STRIPS * TILE_ROWS);
-    int part = products->first_part + task / tasks / products->count,
-        expert = task / tasks % products->count;
-    struct format format = cuda_format(&products->cuda->gpu, set->experts[0][part].encoding);
-    int columns = part_columns(set, part), tiles = columns / TILE_COLUMNS;
-    const uint8_t *matrix = (const uint8_t *)products->slots[expert] +
-                            backend_expert_offset(&products->cuda->backend, set, part);
-    const uint16_t *in = products->in + (products->shares_input ? 0 : expert * columns);
-    for (int i = 0; i < TASK_STRIPS; i++) {
-        size_t strip = (size_t)(task % tasks) * TASK_STRIPS + (size_t)i;
-        host_product_strip(&format, products->cuda->accumulator,
-                           matrix + strip * (size_t)strip_bytes(&format, tiles), tiles, in,
-                           products->out + (size_t)(task * TASK_STRIPS + i) * TILE_ROWS);
-    }
+// One matrix of the expert in `slot`, still without its input and output.
+static struct host_product describe(const struct cuda_backend *cuda, const struct expert_set *set,
+                                    int part, const void *slot, struct format *format) {
+    *format = cuda_format(&cuda->gpu, set->experts[0][part].encoding);
+    return (struct host_product){
+        .format = format,
+        .accumulator = cuda->accumulator,
+        .weights = cuda_address(slot, backend_expert_offset(&cuda->backend, set, part)),
+        .strips = part_rows(set, part) / TILE_ROWS,
+        .tiles = part_columns(set, part) / TILE_COLUMNS};
 }
 
-static void multiply(struct products products) {
-    int tasks = part_rows(products.set, products.first_part) / (TASK_STRIPS * TILE_ROWS);
-    pool_run(products.cuda->pool, products.parts * products.count * tasks, multiply_strips,
-             &products);
+// A task takes some microseconds. Strips come in fours.
+static int task_strips(const struct host_product *product) {
+    return product->tiles < 32 ? 4 : 2;
+}
+
+static int count_tasks(const struct host_product *product) {
+    return product->strips / task_strips(product);
+}
+
+static void multiply_strips(void *context, int task, int thread) {
+    (void)thread;
+    struct host_product product = *(const struct host_product *)context;
+    product.strips = task_strips(&product);
+    size_t first = (size_t)task * (size_t)product.strips;
+    product.weights += first * (size_t)strip_bytes(product.format, product.tiles);
+    product.out += first * TILE_ROWS;
+    host_product_run(&product);
 }
 
 static double count_weights(const struct expert_set *set) {
@@ -120,8 +110,11 @@ static enum status multiply_on_gpu(const struct probe *probe, int part, struct e
 
 static bool cpu_agrees(struct probe *probe, int part) {
     double start = system_seconds();
-    multiply((struct products){probe->cuda, probe->set, part, 1, &probe->slot, 1, probe->input,
-                               true, probe->on_cpu});
+    struct format format;
+    struct host_product product = describe(probe->cuda, probe->set, part, probe->slot, &format);
+    product.in = probe->input;
+    product.out = probe->on_cpu;
+    pool_run(probe->cuda->pool, count_tasks(&product), multiply_strips, &product);
     probe->seconds += system_seconds() - start;
     for (int row = 0; row < part_rows(probe->set, part); row++)
         if (probe->on_cpu[row] != probe->on_gpu[row])
@@ -190,163 +183,74 @@ enum status cpu_experts_probe(struct backend *backend, const struct expert_set *
     return status;
 }
 
-// A plan's buffers
+// A layer
 
-struct extents {
-    size_t used, width, inner; // the most in any layer
-};
-
-// Returns the size. With `memory` NULL it only measures.
-static size_t lay_out_buffers(struct cpu_expert_buffers *buffers, const uint8_t *memory,
-                              struct extents most) {
-    size_t size = 0;
-    buffers->input = cuda_address(memory, gpu_reserve(&size, sizeof(uint16_t) * most.width));
-    buffers->route = cuda_address(memory, gpu_reserve(&size, sizeof(float) * most.used));
-    buffers->places = cuda_address(memory, gpu_reserve(&size, sizeof(int32_t) * most.used));
-    return size;
-}
-
-static size_t lay_out_host(struct cpu_experts *cpu, struct extents most) {
-    size_t size = lay_out_buffers(&cpu->on_host, cpu->host, most);
-    cpu->slots = cuda_address(cpu->host, gpu_reserve(&size, sizeof(void *) * most.used));
-    cpu->sums =
-        cuda_address(cpu->host, gpu_reserve(&size, sizeof(float) * 2 * most.used * most.inner));
-    cpu->hidden =
-        cuda_address(cpu->host, gpu_reserve(&size, sizeof(uint16_t) * most.used * most.inner));
-    cpu->results =
-        cuda_address(cpu->host, gpu_reserve(&size, sizeof(float) * most.used * most.width));
-    return size;
-}
-
-enum status cpu_experts_open(const struct plan *plan, struct cpu_experts **opened,
-                             struct error *error) {
-    const struct program *program = plan->base.program;
-    struct cpu_experts *cpu = *opened = calloc(1, sizeof *cpu);
-    if (!cpu)
-        return FAIL_MEMORY(error);
-    struct extents most = {0};
-    for (const struct op *op = program->ops; op < program->ops + program->op_count; op++) {
-        if (op->kind != OP_EXPERTS)
-            continue;
-        const struct expert_set *set = &program->expert_sets[op->experts.set];
-        most.used = MAX(most.used, (size_t)program->values[op->experts.route].width / 2);
-        most.width = MAX(most.width,
-                         (size_t)MAX(part_columns(set, EXPERT_GATE), part_rows(set, EXPERT_DOWN)));
-        most.inner = MAX(most.inner, (size_t)part_rows(set, EXPERT_GATE));
-    }
-    struct backend *backend = &plan->cuda->backend;
-    TRY(backend->functions->alloc(backend, lay_out_buffers(&cpu->on_device, NULL, most),
-                                  (void **)&cpu->device, error));
-    lay_out_buffers(&cpu->on_device, cpu->device, most);
-    cpu->host_size = lay_out_host(cpu, most);
-    TRY(cuda_host_alloc(cpu->host_size, (void **)&cpu->host, error));
-    lay_out_host(cpu, most);
-    TRY(cuda_check(cudaEventCreateWithFlags(&cpu->received, cudaEventDisableTiming),
-                   "make an event", error));
-    return cuda_check(cudaStreamCreateWithFlags(&cpu->stream, cudaStreamNonBlocking),
-                      "make a stream", error);
-}
-
-void cpu_experts_close(struct cpu_experts *cpu) {
-    if (!cpu)
-        return;
-    if (cpu->stream)
-        cudaStreamDestroy(cpu->stream);
-    if (cpu->received)
-        cudaEventDestroy(cpu->received);
-    cuda_host_free(cpu->host, cpu->host_size);
-    cudaFree(cpu->device);
-    free(cpu);
-}
-
-// A layer. Its route has reached the host, so the GPU is done with the buffers of the layer before.
-
-bool cpu_experts_request(struct recorder *recorder, const struct op *op) {
-    const struct plan *plan = recorder->plan;
-    struct cpu_experts *cpu = plan->feeding->cpu;
-    cpu->used = recorder->program->values[op->experts.route].width / 2;
-    cpu->count = 0;
-    if (!feeding_await_route(recorder))
-        return false;
+double cpu_experts_seconds(struct cuda_backend *cuda, const struct expert_set *set) {
     // The estimate sinks while it is not measured, so that one slow spell does not rule the CPU
     // out.
-    plan->cuda->cpu_weight_seconds *= 0.9995;
-    double seconds = plan->cuda->cpu_weight_seconds *
-                     count_weights(&recorder->program->expert_sets[op->experts.set]);
-    gpu_feed_share(&plan->feeding->feed, &plan->base, op->experts.set, cpu->used, seconds,
-                   cpu->slots);
-    const float *route = cuda_address(plan->base.host, plan->base.layout.host_route);
-    for (int i = 0, on_gpu = plan->feeding->feed.left; i < cpu->used; i++) {
-        int place = cpu->slots[i] ? on_gpu + cpu->count : i - cpu->count;
-        cpu->on_host.places[i] = place;
-        cpu->on_host.route[place] = route[i];
-        if (cpu->slots[i])
-            cpu->slots[cpu->count++] = cpu->slots[i];
+    cuda->cpu_weight_seconds *= 0.999;
+    return cuda->cpu_weight_seconds * count_weights(set);
+}
+
+bool mailbox_await(const uint32_t *word, const atomic_bool *ended) {
+    for (unsigned spins = 1;; spins++) {
+        bool last_look = atomic_load(ended);
+        if (__atomic_load_n(word, __ATOMIC_ACQUIRE))
+            return true;
+        if (last_look)
+            return false;
+        pool_relax(spins);
     }
-    return cpu->count;
 }
 
-void cpu_experts_send(struct recorder *recorder, const struct op *op) {
-    const struct cpu_experts *cpu = recorder->plan->feeding->cpu;
-    struct launcher *launcher = recorder->launcher;
-    int width = recorder->program->values[op->in].width;
-    recorder_flush(recorder);
-    cuda_launch_convert(launcher, &(struct convert_job){.in = recorder_floats(recorder, op->in),
-                                                        .operand = cpu->on_device.input,
-                                                        .rows = 1,
-                                                        .width = width});
-    size_t choices = ROUND_UP(sizeof(float) * (size_t)cpu->used, 16);
-    cuda_launch_begin(
-        launcher,
-        &(struct begin_job){
-            .copies = {{cpu->on_device.input, cpu->on_host.input, cuda_operand_size(1, width)},
-                       {cpu->on_host.route, cpu->on_device.route, choices},
-                       {cpu->on_host.places, cpu->on_device.places, choices}},
-            .copy_count = 3});
-    feeding_record_event(launcher, cpu->received, launcher->stream);
-}
+// The tasks are the gates and ups of all experts, and then their downs. They are handed out in that
+// order, so a down never waits for a task that no thread has.
+struct layer {
+    struct cpu_work *work;
+    struct format formats[EXPERT_PART_COUNT];
+    struct host_product parts[EXPERT_PART_COUNT]; // of a slot at address 0
+    int gate_tasks, first_tasks, down_tasks;      // of one expert
+};
 
-static cudaError_t activate(const struct plan *plan, const struct product_job *first) {
-    const struct cpu_experts *cpu = plan->feeding->cpu;
-    size_t each = (size_t)(cpu->count * first->parts[0].strips) * TILE_ROWS;
-    struct finish_job job = {.product = *first,
-                             .sums = {cpu->sums, cpu->sums + each},
-                             .route = cpu->on_host.route + cpu->used - cpu->count,
-                             .slices = 1};
-    job.product.rows = cpu->count;
-    job.product.parts[0].operand = cpu->hidden;
-    struct launcher launcher = {.gpu = &plan->cuda->gpu, .stream = cpu->stream};
-    cuda_launch_finish(&launcher, &job);
-    return launcher.error ? launcher.error : cudaStreamSynchronize(cpu->stream);
-}
-
-void cpu_experts_compute(struct recorder *recorder, const struct op *op,
-                         const struct product_job *first, float *results) {
-    const struct plan *plan = recorder->plan;
-    const struct cpu_experts *cpu = plan->feeding->cpu;
-    const struct expert_set *set = &recorder->program->expert_sets[op->experts.set];
-    struct launcher *launcher = recorder->launcher;
-    if (!launcher->error)
-        launcher->error = cudaEventSynchronize(cpu->received);
-    if (launcher->error)
+static void run_task(void *context, int task, int thread) {
+    const struct layer *layer = context;
+    struct cpu_work *work = layer->work;
+    const struct cpu_buffers *buffers = work->buffers;
+    int first_down = work->count * layer->first_tasks;
+    bool down = task >= first_down;
+    int each = down ? layer->down_tasks : layer->first_tasks, index = task - down * first_down;
+    struct cpu_expert *expert = &work->experts[index / each];
+    int within = index % each, choice = expert->choice;
+    bool up = !down && within >= layer->gate_tasks;
+    struct host_product product = layer->parts[down ? EXPERT_DOWN : up ? EXPERT_UP : EXPERT_GATE];
+    size_t rows = (size_t)product.strips * TILE_ROWS;
+    product.weights = cuda_address(expert->slot, (uintptr_t)product.weights);
+    product.in = down ? buffers->hidden + choice * product.tiles * TILE_COLUMNS : buffers->input;
+    product.out =
+        down ? buffers->results + rows * choice : buffers->sums + rows * (2 * choice + up);
+    struct mailbox *mailbox = work->mailbox;
+    if (down && !mailbox_await(&mailbox->activated[choice], work->ended))
         return;
+    multiply_strips(&product, within - up * layer->gate_tasks, thread);
+    int done = atomic_fetch_add(&expert->tasks_done, 1) + 1;
+    if (done == layer->first_tasks + down * layer->down_tasks)
+        __atomic_store_n(down ? &mailbox->finished[choice] : &mailbox->summed[choice], 1,
+                         __ATOMIC_RELEASE);
+}
+
+void cpu_experts_compute(struct cpu_work *work) {
     double start = system_seconds();
-    multiply((struct products){plan->cuda, set, EXPERT_GATE, 1 + first->gated, cpu->slots,
-                               cpu->count, cpu->on_host.input, true, cpu->sums});
-    launcher->error = activate(plan, first);
-    if (launcher->error)
-        return;
-    multiply((struct products){plan->cuda, set, EXPERT_DOWN, 1, cpu->slots, cpu->count, cpu->hidden,
-                               false, cpu->results});
+    struct layer layer = {.work = work};
+    for (int part = 0; part < EXPERT_PART_COUNT; part++)
+        if (part_rows(work->set, part))
+            layer.parts[part] = describe(work->cuda, work->set, part, NULL, &layer.formats[part]);
+    layer.gate_tasks = count_tasks(&layer.parts[EXPERT_GATE]);
+    layer.first_tasks = layer.gate_tasks + count_tasks(&layer.parts[EXPERT_UP]);
+    layer.down_tasks = count_tasks(&layer.parts[EXPERT_DOWN]);
+    pool_run(work->cuda->pool, work->count * (layer.first_tasks + layer.down_tasks), run_task,
+             &layer);
     // A moving average, which one interruption moves little.
-    double *average = &plan->cuda->cpu_weight_seconds;
-    *average += (MIN((system_seconds() - start) / cpu->count / count_weights(set), 2 * *average) -
-                 *average) /
-                8;
-    size_t width = (size_t)part_rows(set, EXPERT_DOWN);
-    cuda_launch_begin(
-        launcher, &(struct begin_job){
-                      .copies = {{cpu->results, results + (size_t)(cpu->used - cpu->count) * width,
-                                  sizeof(float) * (size_t)cpu->count * width}},
-                      .copy_count = 1});
+    double taken = (system_seconds() - start) / work->count / count_weights(work->set);
+    double *average = &work->cuda->cpu_weight_seconds;
+    *average += (MIN(taken, 2 * *average) - *average) / 8;
 }

@@ -87,12 +87,14 @@ static enum status cuda_read(struct backend *backend, void *data, const void *ad
 static enum status cuda_pin(struct backend *backend, size_t size, void **memory,
                             struct error *error) {
     TRY(cuda_enter(backend, error));
-    return cuda_host_alloc(size, memory, error);
+    TRY(cuda_slab_alloc(size, memory, error));
+    ((struct cuda_backend *)backend)->lacks_pinned |= !cuda_is_pinned(*memory);
+    return STATUS_OK;
 }
 
 static void cuda_unpin(struct backend *backend, void *memory, size_t size) {
     cudaSetDevice(backend->card);
-    cuda_host_free(memory, size);
+    cuda_slab_free(memory, size);
 }
 
 static enum status cuda_upload(struct backend *backend, void *address, const void *pinned,

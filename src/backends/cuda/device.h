@@ -9,6 +9,8 @@ struct cuda_backend {
     struct backend backend;
     struct gpu gpu;
     cudaStream_t uploads; // copies experts while a step runs
+    bool lacks_pinned;    // some memory from `pin` is not pinned, so kernels cannot read it
+    double bus_rate;      // bytes a second, as kernels have lately copied experts
     // For experts on the CPU (cpu_experts.h).
     struct pool *pool;
     struct accumulator accumulator; // this GPU's; zeros until a probe has found it

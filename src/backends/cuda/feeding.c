@@ -1,7 +1,5 @@
 #include "backends/cuda/feeding.h"
 
-#include "backends/cuda/cpu_experts.h"
-#include "backends/cuda/memory.h"
 #include "base/numbers.h"
 
 #include <assert.h>
@@ -10,7 +8,7 @@
 // A kernel copies tables in pieces of 16 bytes.
 enum { TABLE_STEP = 16 / sizeof(int32_t) };
 
-enum status feeding_open(const struct plan *plan, struct feeding **opened, struct error *error) {
+enum status feeding_open(struct feeding **opened, struct error *error) {
     struct feeding *feeding = *opened = calloc(1, sizeof *feeding);
     if (!feeding)
         return FAIL_MEMORY(error);
@@ -19,13 +17,6 @@ enum status feeding_open(const struct plan *plan, struct feeding **opened, struc
     for (size_t i = 0; i < COUNT_OF(events); i++)
         TRY(cuda_check(cudaEventCreateWithFlags(events[i], cudaEventDisableTiming), "make an event",
                        error));
-    if (!plan->base.bindings.feed->share)
-        return STATUS_OK;
-    TRY(cpu_experts_open(plan, &feeding->cpu, error));
-    if (!cuda_is_pinned(feeding->cpu->host)) { // so kernels cannot reach it
-        cpu_experts_close(feeding->cpu);
-        feeding->cpu = NULL;
-    }
     return STATUS_OK;
 }
 
@@ -36,7 +27,6 @@ void feeding_close(struct feeding *feeding) {
     for (size_t i = 0; i < COUNT_OF(events); i++)
         if (events[i])
             cudaEventDestroy(events[i]);
-    cpu_experts_close(feeding->cpu);
     free(feeding);
 }
 
@@ -45,7 +35,7 @@ size_t feeding_groups_size(const struct gpu_plan *plan) {
     return sizeof(int32_t) * (plan->most_choices + TABLE_STEP * (size_t)plan->most_experts);
 }
 
-void feeding_record_event(struct launcher *launcher, cudaEvent_t event, cudaStream_t stream) {
+static void record_event(struct launcher *launcher, cudaEvent_t event, cudaStream_t stream) {
     if (!launcher->error)
         launcher->error = cudaEventRecord(event, stream);
     launcher->may_overlap = false;
@@ -65,10 +55,10 @@ void feeding_send_route(struct recorder *recorder, const struct op *route) {
                                           recorder_floats(recorder, route->out),
                                           2 * sizeof(float) * recorder->rows * route->route.used,
                                           cudaMemcpyDeviceToHost, launcher->stream);
-    feeding_record_event(launcher, plan->feeding->routed, launcher->stream);
+    record_event(launcher, plan->feeding->routed, launcher->stream);
 }
 
-bool feeding_await_route(struct recorder *recorder) {
+void feeding_request(struct recorder *recorder, const struct op *op) {
     const struct plan *plan = recorder->plan;
     struct feeding *feeding = plan->feeding;
     struct launcher *launcher = recorder->launcher;
@@ -76,12 +66,7 @@ bool feeding_await_route(struct recorder *recorder) {
     feeding->groups = cuda_address(plan->base.host, plan->offsets.host_groups);
     if (!launcher->error)
         launcher->error = cudaEventSynchronize(feeding->routed);
-    return !launcher->error;
-}
-
-void feeding_request(struct recorder *recorder, const struct op *op) {
-    const struct plan *plan = recorder->plan;
-    if (!feeding_await_route(recorder))
+    if (launcher->error)
         return;
     // In order, since a wave must be adjacent rows of the grouped GEMM.
     gpu_feed_request(&plan->feeding->feed, &plan->base, op->experts.set, recorder->rows,
@@ -92,14 +77,14 @@ void feeding_request(struct recorder *recorder, const struct op *op) {
 static bool take_wave(const struct plan *plan, struct launcher *launcher) {
     struct feeding *feeding = plan->feeding;
     if (feeding->waves > 0)
-        feeding_record_event(launcher, feeding->ended[(feeding->waves - 1) % 2], launcher->stream);
+        record_event(launcher, feeding->ended[(feeding->waves - 1) % 2], launcher->stream);
     // This wave's copies may overwrite the slots of the wave two before it.
     if (feeding->waves > 1)
         await_event(launcher, plan->cuda->uploads, feeding->ended[feeding->waves % 2]);
     if (!launcher->error &&
         gpu_feed_next(&feeding->feed, &plan->base, &feeding->failure) != STATUS_OK)
         launcher->error = cudaErrorUnknown;
-    feeding_record_event(launcher, feeding->copied, plan->cuda->uploads);
+    record_event(launcher, feeding->copied, plan->cuda->uploads);
     feeding->waves++;
     return !launcher->error;
 }

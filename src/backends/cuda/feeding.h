@@ -1,6 +1,6 @@
-// Steps whose experts come from a feed. The host waits for each route, and then launches the
-// experts wave by wave, each after its copies on the upload stream. It waits for no copy or kernel
-// after that, so it runs ahead of the GPU until the next route.
+// Steps whose experts come from a feed, unless miss_handler.h serves them. The host waits for each
+// route, and then launches the experts wave by wave, each after its copies on the upload stream. It
+// waits for no copy or kernel after that, so it runs ahead of the GPU until the next route.
 #ifndef QUERN_BACKENDS_CUDA_FEEDING_H
 #define QUERN_BACKENDS_CUDA_FEEDING_H
 
@@ -15,11 +15,10 @@ struct feeding {
     cudaEvent_t ended[2]; // the kernels of the last two waves have ended
     int waves;            // so far in this request
     int32_t *groups;      // where the next wave's list goes: the GPU may not have read earlier ones
-    struct cpu_experts *cpu; // NULL unless the CPU may compute some
 };
 
 // Close it whether or not this succeeds.
-enum status feeding_open(const struct plan *plan, struct feeding **feeding, struct error *error);
+enum status feeding_open(struct feeding **feeding, struct error *error);
 void feeding_close(struct feeding *feeding);
 
 // The host memory for the lists of groups of all waves of a request.
@@ -30,13 +29,8 @@ struct wave {
     int first_row, rows;
 };
 
-// Records an event, and keeps the next kernel from overlapping the last.
-void feeding_record_event(struct launcher *launcher, cudaEvent_t event, cudaStream_t stream);
-
 // Copies a route to the host, once the kernel that makes it has been launched.
 void feeding_send_route(struct recorder *recorder, const struct op *route);
-// Starts a request by waiting for that route. Returns false after a failure.
-bool feeding_await_route(struct recorder *recorder);
 // Waits for that route, and asks the feed for its experts.
 void feeding_request(struct recorder *recorder, const struct op *op);
 // Advances `wave`, which starts as zeros, and makes later launches wait for its copies. With

@@ -16,14 +16,7 @@
 // NOLINTNEXTLINE(bugprone-macro-parentheses)
 #define EACH(index, count) _Pragma("GCC unroll 1") for (int index = 0; index < (count); index++)
 
-// A tile's lanes are PAIRS of rows by RUNS of columns.
-enum { PAIRS = TILE_ROWS / 2, RUNS = 4, RUN_COLUMNS = TILE_COLUMNS / RUNS, PLANE_WORDS = 32 };
-enum { EXPONENT_MASK = 0x7f800000, EXPONENT_ONE = 1 << 23 };
-
-// A weight is its code times `units`, plus `offsets`.
-struct tile_scales {
-    float units[RUNS][TILE_ROWS], offsets[RUNS][TILE_ROWS];
-};
+enum { PLANE_WORDS = 32, EXPONENT_MASK = 0x7f800000, EXPONENT_ONE = 1 << 23 };
 
 bool host_product_takes(const struct format *format) {
     return (format->code & ~CODE_COMPACT) <= 8;
@@ -106,10 +99,9 @@ INLINE void read_header(const struct format *format, const uint8_t *header, floa
     }
 }
 
-// Returns whether a float holds every weight exactly before it is rounded to bf16.
-INLINE bool find_scales(const struct format *format, int bits, const uint8_t *tile,
-                        const float *supers, struct tile_scales *found) {
-    int inexact = 0;
+WIDE_CLONES static bool find_scales(const struct format *format, const uint8_t *tile,
+                                    struct tile_scales *found) {
+    int bits = bits_of(format->code & ~CODE_COMPACT), inexact = 0;
     for (int run = 0; run < RUNS; run++) {
         float *units = found->units[run], *offsets = found->offsets[run];
         if (run & ((1 << format->group_shift) - 1)) {
@@ -118,7 +110,7 @@ INLINE bool find_scales(const struct format *format, int bits, const uint8_t *ti
             continue;
         }
         if (format->code & CODE_COMPACT)
-            expand_scales(format, bits, tile, supers, run, units, offsets);
+            expand_scales(format, bits, tile, found->supers, run, units, offsets);
         else
             read_scales(format, bits, tile, run, units, offsets);
         for (int odd = 0; odd < 2; odd++) {
@@ -141,6 +133,16 @@ INLINE bool find_scales(const struct format *format, int bits, const uint8_t *ti
     return !inexact;
 }
 
+bool host_product_scales(const struct format *format, const uint8_t *strip, int tiles, int tile,
+                         struct tile_scales *scales) {
+    const uint8_t *headers = strip + tiles * format->tile_bytes;
+    if (format->code & CODE_COMPACT &&
+        (!tile || (format->header_bytes && tile % (1 << format->header_shift) == 0)))
+        read_header(format, headers + (tile >> format->header_shift) * format->header_bytes,
+                    scales->supers);
+    return find_scales(format, strip + tile * format->tile_bytes, scales);
+}
+
 // Rounds to odd, after which rounding to bf16 gives what a fused multiply-add would.
 INLINE float add_with_sticky_bit(float a, float b) {
     float sum = a + b, from_b = sum - a, lost = (a - (sum - from_b)) + (b - from_b);
@@ -154,20 +156,19 @@ INLINE uint32_t look_up(const struct format *format, uint32_t code) {
     return (code & 8 ? high : low) >> 8 * (code & 3) & 255;
 }
 
-// `words` is a run's codes: [bits][PAIRS], with the words of the low plane first.
+// `words` is a run's codes: [bits][TILE_ROWS], with the words of the low plane first.
 INLINE void decode_run(const struct format *format, int code, bool exact,
-                       uint32_t (*restrict words)[PAIRS], const float *units, const float *offsets,
-                       float (*restrict weights)[TILE_ROWS]) {
+                       uint32_t (*restrict words)[TILE_ROWS], const float *units,
+                       const float *offsets, float (*restrict weights)[TILE_ROWS]) {
     int high = cuda_high_bits(code), low = bits_of(code) - high;
-#pragma GCC unroll 32
-    for (int i = 0; i < 2 * RUN_COLUMNS; i++) {
-        int column = i / 2, odd = i % 2, field = column / 2 * 2 + odd, half = column % 2 * 16;
+#pragma GCC unroll 16
+    for (int column = 0; column < RUN_COLUMNS; column++) {
+        int field = column / 2 * 2, half = column % 2 * 16;
         const uint32_t *lows = words[field * low / 16],
                        *highs = high ? words[low + field * high / 16] : lows;
-        EACH(pair, PAIRS) {
-            int row = PAIRS * odd + pair;
-            uint32_t value = lows[pair] >> (field * low % 16 + half) & ((1u << low) - 1);
-            value |= (highs[pair] >> (field * high % 16 + half) & ((1u << high) - 1)) << low;
+        EACH(row, TILE_ROWS) {
+            uint32_t value = lows[row] >> (field * low % 16 + half) & ((1u << low) - 1);
+            value |= (highs[row] >> (field * high % 16 + half) & ((1u << high) - 1)) << low;
             value = code == CODE_TABLE ? look_up(format, value) : value;
             float scaled = (float)(int32_t)value * units[row];
             weights[column][row] = round_to_bf16(exact ? scaled + offsets[row]
@@ -176,17 +177,21 @@ INLINE void decode_run(const struct format *format, int code, bool exact,
     }
 }
 
+// An odd row's fields follow those of the even one, in the same words.
 INLINE void decode_tile(const struct format *format, int code, bool exact, const uint8_t *tile,
                         const struct tile_scales *scales, float (*weights)[TILE_ROWS]) {
     int high = cuda_high_bits(code), low = bits_of(code) - high;
     assert(low + high >= 2 && low + high <= 8);
-    uint32_t words[RUNS][8][PAIRS];
+    _Alignas(64) uint32_t words[RUNS][8][TILE_ROWS];
     for (int k = 0; k < low + high; k++) {
         int first = k < low ? k / 4 * 4 * PLANE_WORDS + k % 4 : low * PLANE_WORDS + k - low;
         int stride = k < low ? MIN(low, 4) : high;
 #pragma GCC unroll 32
         for (int lane = 0; lane < RUNS * PAIRS; lane++)
             words[lane % RUNS][k][lane / RUNS] = word_at(tile, first + lane * stride);
+        for (int run = 0; run < RUNS; run++)
+            EACH(pair, PAIRS)
+        words[run][k][PAIRS + pair] = words[run][k][pair] >> (k < low ? low : high);
     }
 #pragma GCC unroll 1
     for (int run = 0; run < RUNS; run++)
@@ -196,19 +201,18 @@ INLINE void decode_tile(const struct format *format, int code, bool exact, const
 
 // The commonest codes are constants, so that their shifts and masks are too. Tables have no
 // offsets of their own, so they are always exact.
-WIDE_CLONES static void decode(const struct format *format, const uint8_t *tile,
-                               const float *supers, float (*weights)[TILE_ROWS]) {
+WIDEST_CLONES static void decode(const struct format *format, const uint8_t *tile,
+                                 const struct tile_scales *scales, bool exact,
+                                 float (*weights)[TILE_ROWS]) {
     int code = format->code & ~CODE_COMPACT;
-    struct tile_scales scales;
-    bool exact = find_scales(format, bits_of(code), tile, supers, &scales);
     if (code == CODE_TABLE)
-        decode_tile(format, CODE_TABLE, true, tile, &scales, weights);
+        decode_tile(format, CODE_TABLE, true, tile, scales, weights);
     else if (!exact)
-        decode_tile(format, code, false, tile, &scales, weights);
+        decode_tile(format, code, false, tile, scales, weights);
     else if (code == 4)
-        decode_tile(format, 4, true, tile, &scales, weights);
+        decode_tile(format, 4, true, tile, scales, weights);
     else
-        decode_tile(format, code, true, tile, &scales, weights);
+        decode_tile(format, code, true, tile, scales, weights);
 }
 
 INLINE float power_of(float value) {
@@ -256,8 +260,8 @@ INLINE void add_block(float (*restrict weights)[TILE_ROWS], const float *in, con
 }
 
 // A tile's four mma start from zero, and their result is then added as usual.
-WIDE_CLONES static void multiply(float (*weights)[TILE_ROWS], const uint16_t *in,
-                                 struct accumulator accumulator, float *slice) {
+WIDEST_CLONES static void multiply(float (*weights)[TILE_ROWS], const uint16_t *in,
+                                   struct accumulator accumulator, float *slice) {
     float sums[TILE_ROWS] = {0}, floats[TILE_COLUMNS], powers[TILE_COLUMNS];
     EACH(column, TILE_COLUMNS) {
         floats[column] = bf16_to_float(in[column]);
@@ -273,24 +277,34 @@ WIDE_CLONES static void multiply(float (*weights)[TILE_ROWS], const uint16_t *in
     slice[row] += sums[row];
 }
 
-void host_product_strip(const struct format *format, struct accumulator accumulator,
-                        const uint8_t *strip, int tiles, const uint16_t *in, float out[TILE_ROWS]) {
+static void multiply_strip(const struct host_product *product, const uint8_t *strip, float *out) {
+    const struct format *format = product->format;
     _Alignas(64) float weights[TILE_COLUMNS][TILE_ROWS];
-    float supers[2 * TILE_ROWS] = {0}, totals[TILE_ROWS] = {0};
-    const uint8_t *headers = strip + tiles * format->tile_bytes;
+    struct tile_scales scales = {0};
+    float totals[TILE_ROWS] = {0};
+    int tiles = product->tiles;
     for (int s = 0; s < 1 << slice_shift(tiles); s++) {
         float slice[TILE_ROWS] = {0};
         for (int tile = slice_start(tiles, s); tile < slice_start(tiles, s + 1); tile++) {
-            if (format->code & CODE_COMPACT &&
-                (!tile || (format->header_bytes && tile % (1 << format->header_shift) == 0)))
-                read_header(format, headers + (tile >> format->header_shift) * format->header_bytes,
-                            supers);
-            decode(format, strip + tile * format->tile_bytes, supers, weights);
-            multiply(weights, in + tile * TILE_COLUMNS, accumulator, slice);
+            bool exact = host_product_scales(format, strip, tiles, tile, &scales);
+            decode(format, strip + tile * format->tile_bytes, &scales, exact, weights);
+            multiply(weights, product->in + tile * TILE_COLUMNS, product->accumulator, slice);
         }
         EACH(row, TILE_ROWS)
         totals[row] += slice[row] * (float)(1ull << WEIGHT_SHIFT);
     }
     EACH(row, TILE_ROWS)
     out[row] = totals[row % 2 * PAIRS + row / 2];
+}
+
+void host_product_portable(const struct host_product *product) {
+    size_t stride = (size_t)strip_bytes(product->format, product->tiles);
+    for (int i = 0; i < product->strips; i++)
+        multiply_strip(product, product->weights + stride * (size_t)i,
+                       product->out + i * TILE_ROWS);
+}
+
+void host_product_run(const struct host_product *product) {
+    if (!host_product_avx512(product))
+        host_product_portable(product);
 }

@@ -17,8 +17,35 @@ struct accumulator {
 // False for floats, FP8 and vector codes.
 bool host_product_takes(const struct format *format);
 
-// Multiplies a strip by `in` [tiles * TILE_COLUMNS], which is bf16.
-void host_product_strip(const struct format *format, struct accumulator accumulator,
-                        const uint8_t *strip, int tiles, const uint16_t *in, float out[TILE_ROWS]);
+// Adjacent strips of a matrix, and their input.
+struct host_product {
+    const struct format *format;
+    struct accumulator accumulator;
+    const uint8_t *weights;
+    int strips, tiles;
+    const uint16_t *in; // bf16 [tiles * TILE_COLUMNS]
+    float *out;         // [strips * TILE_ROWS]
+};
+
+// Runs the fastest of the two below that can take the product. They give the same bits.
+void host_product_run(const struct host_product *product);
+void host_product_portable(const struct host_product *product);
+// Takes codes of 4 bits that have no offsets of their own. Otherwise, or on a processor without
+// AVX-512, it returns false.
+bool host_product_avx512(const struct host_product *product);
+
+// A tile's lanes are PAIRS of rows by RUNS of columns.
+enum { PAIRS = TILE_ROWS / 2, RUNS = 4, RUN_COLUMNS = TILE_COLUMNS / RUNS };
+
+// A weight is its code times `units`, plus `offsets`. The even rows come before the odd ones.
+struct tile_scales {
+    float units[RUNS][TILE_ROWS], offsets[RUNS][TILE_ROWS];
+    float supers[2 * TILE_ROWS]; // of the header, which is kept from tile to tile
+};
+
+// Call it for a strip's tiles in order. Returns whether a float holds every weight exactly before
+// it is rounded to bf16.
+bool host_product_scales(const struct format *format, const uint8_t *strip, int tiles, int tile,
+                         struct tile_scales *scales);
 
 #endif

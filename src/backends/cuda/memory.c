@@ -36,3 +36,27 @@ void cuda_host_free(void *memory, size_t size) {
     else
         system_unmap(memory, size);
 }
+
+enum status cuda_slab_alloc(size_t size, void **memory, struct error *error) {
+    size_t whole = ROUND_UP(size, SYSTEM_HUGE_PAGE);
+    if (size < SYSTEM_HUGE_PAGE || !(*memory = system_map_huge(whole)))
+        return cuda_host_alloc(size, memory, error);
+    if (cudaHostRegister(*memory, whole, cudaHostRegisterMapped) == cudaSuccess) {
+        void *on_device = NULL; // some systems give the GPU another address
+        if (cudaHostGetDevicePointer(&on_device, *memory, 0) == cudaSuccess && on_device == *memory)
+            return STATUS_OK;
+        cudaHostUnregister(*memory);
+    }
+    cudaGetLastError();
+    system_unmap(*memory, whole);
+    return cuda_host_alloc(size, memory, error);
+}
+
+void cuda_slab_free(void *memory, size_t size) {
+    if (size >= SYSTEM_HUGE_PAGE && cudaHostUnregister(memory) == cudaSuccess) {
+        system_unmap(memory, ROUND_UP(size, SYSTEM_HUGE_PAGE));
+        return;
+    }
+    cudaGetLastError();
+    cuda_host_free(memory, size);
+}

@@ -14,4 +14,8 @@ bool cuda_is_pinned(const void *memory);
 // Does nothing for NULL.
 void cuda_host_free(void *memory, size_t size);
 
+// The same for experts, but in huge pages where that works: they are pinned in half the time.
+enum status cuda_slab_alloc(size_t size, void **memory, struct error *error);
+void cuda_slab_free(void *memory, size_t size);
+
 #endif

@@ -2,6 +2,7 @@
 
 #include "backends/cuda/feeding.h"
 #include "backends/cuda/memory.h"
+#include "backends/cuda/miss_handler.h"
 #include "backends/cuda/pack.h"
 #include "base/numbers.h"
 
@@ -138,7 +139,8 @@ static enum status place_values(struct plan *plan, struct error *error) {
 static struct step_shape largest_shape(const struct plan *plan, int rows) {
     return (struct step_shape){.base = gpu_largest_shape(&plan->base, rows),
                                .context = plan->base.limits.context,
-                               .draws = true};
+                               .draws = true,
+                               .guesses = true};
 }
 
 static size_t measure_temporaries(const struct plan *plan) {
@@ -223,9 +225,10 @@ static enum status allocate(struct plan *plan, struct error *error) {
     plan->pinned = cuda_is_pinned(base->host);
     TRY(cuda_check(cudaStreamCreateWithFlags(&plan->stream, cudaStreamNonBlocking), "make a stream",
                    error));
-    if (base->bindings.feed && base->program->expert_set_count)
-        return feeding_open(plan, &plan->feeding, error);
-    return STATUS_OK;
+    if (!base->bindings.feed || !base->program->expert_set_count)
+        return STATUS_OK;
+    TRY(feeding_open(&plan->feeding, error));
+    return miss_handler_open(plan, &plan->misses, error);
 }
 
 static enum status write_tables(struct plan *plan, struct error *error) {
@@ -280,6 +283,7 @@ void cuda_free_plan(struct plan *plan) {
     if (plan->stream)
         cudaStreamDestroy(plan->stream);
     feeding_close(plan->feeding);
+    miss_handler_close(plan->misses);
     cuda_host_free(plan->base.host, plan->base.layout.host_size);
     cudaFree(plan->device);
     gpu_plan_close(&plan->base);

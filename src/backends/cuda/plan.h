@@ -9,6 +9,7 @@
 struct step_shape {
     struct gpu_shape base;
     int context;     // a bucket; no row sees a position at or above it
+    int guesses;     // experts are prefetched (miss_handler.h)
     int decode_only; // few rows, and no sequence has more than one
     int draws;       // whether any output row wants one
 };
@@ -38,7 +39,8 @@ struct plan_offsets {
 struct plan {
     struct gpu_plan base;
     struct cuda_backend *cuda;
-    struct feeding *feeding; // NULL unless experts come from a feed
+    struct feeding *feeding;     // NULL unless experts come from a feed
+    struct miss_handler *misses; // NULL unless some of those steps can be graphs
     struct value_use *values;
     struct plan_offsets offsets;
     uint8_t *device;

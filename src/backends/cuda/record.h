@@ -49,6 +49,7 @@ struct recorder {
     struct choose_job choose;
     struct row_gate_job gate;
     int route_launch; // how many launches there were after the last route
+    bool prefetching; // experts, on another stream
 };
 
 float *recorder_floats(const struct recorder *recorder, int value);
@@ -64,6 +65,10 @@ bool recorder_tiled(const struct recorder *recorder, int rows);
 void recorder_flush(struct recorder *recorder);
 // Fuses it into the product for the ops up to `last` instead, if its result is their input.
 bool recorder_fuse(struct recorder *recorder, int last, struct single_job *job);
+
+// One row's scores in a router, after a norm of the value `in`.
+void cuda_record_scores(struct recorder *recorder, const struct op_route *route, int in,
+                        const struct op_norm *norm, float *scores);
 
 // Each of these returns how many ops it recorded: more than 1 if it fused them.
 int cuda_record_linear(struct recorder *recorder, const struct op *op);

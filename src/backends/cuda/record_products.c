@@ -1,8 +1,8 @@
 // The ops that multiply by matrices: linear layers, the router and the experts.
 #include "backends/cuda/record.h"
 
-#include "backends/cuda/cpu_experts.h"
 #include "backends/cuda/feeding.h"
+#include "backends/cuda/miss_handler.h"
 #include "backends/cuda/pack.h"
 #include "base/numbers.h"
 
@@ -269,8 +269,10 @@ int cuda_record_linear(struct recorder *recorder, const struct op *op) {
     return count;
 }
 
+// Whether experts come in waves.
 static bool is_fed(const struct recorder *recorder) {
-    return recorder->plan->feeding && !recorder->launcher->dry_run;
+    return recorder->plan->feeding && !recorder->launcher->dry_run &&
+           !miss_handler_serves(recorder->plan, recorder->shape);
 }
 
 // Whether the next op to route or to run experts runs those of this route.
@@ -325,6 +327,24 @@ int cuda_record_route(struct recorder *recorder, const struct op *op) {
     if (is_fed(recorder))
         feeding_send_route(recorder, op);
     return 1;
+}
+
+void cuda_record_scores(struct recorder *recorder, const struct op_route *route, int in,
+                        const struct op_norm *norm, float *scores) {
+    const struct matrix *matrix = &recorder->program->matrices[route->matrix];
+    struct product product = start_product(recorder, KERNEL_SINGLE, matrix, 1);
+    struct product_part *part = add_part(&product, matrix, matrix_address(recorder, route->matrix));
+    part->bias = recorder_vector(recorder, route->bias);
+    part->out = scores;
+    product.job.chain =
+        (struct chain_job){.steps = {{.in = recorder_floats(recorder, in),
+                                      .weight = recorder_vector(recorder, norm->weight),
+                                      .epsilon = norm->epsilon,
+                                      .scale = norm->scale}},
+                           .count = 1,
+                           .rows = 1,
+                           .width = norm->span};
+    launch_product(recorder, &product);
 }
 
 static int choose_group_rows(const struct recorder *recorder, enum kernel kernel) {
@@ -426,6 +446,7 @@ static void launch_fed_waves(struct recorder *recorder, const struct op *op,
     const struct product_job *job = &products[0].job.product;
     struct launcher *launcher = recorder->launcher;
     size_t temporary = recorder->temporaries.used;
+    feeding_request(recorder, op);
     // Each wave reuses the temporaries and the timestamps of the previous one.
     int first_launch = launcher->count, end_launch = first_launch;
     for (struct wave wave = {0}; feeding_next(recorder, op, job->groups, job->group_rows, &wave);) {
@@ -458,20 +479,16 @@ int cuda_record_experts(struct recorder *recorder, const struct op *op) {
             ->bias = recorder_vector(recorder, op->experts.up_bias);
     job->activation = op->experts.activation;
     first.job.shares_input = true;
+    bool fetches = miss_handler_serves(recorder->plan, recorder->shape);
     if (recorder->choose.rows &&
-        (kernel != KERNEL_SINGLE || !same_format(job->format, first.up_format)))
+        (fetches || kernel != KERNEL_SINGLE || !same_format(job->format, first.up_format)))
         launch_choice(recorder);
     const int32_t *places = NULL;
     first.job.route = recorder_floats(recorder, op->experts.route);
     job->slots = cuda_address(recorder->plan->device,
                               gpu_slot_table(&recorder->plan->base, op->experts.set));
-    const struct cpu_experts *cpu =
-        is_fed(recorder) && kernel == KERNEL_SINGLE ? recorder->plan->feeding->cpu : NULL;
-    if (cpu && cpu_experts_request(recorder, op)) {
-        cpu_experts_send(recorder, op);
-        job->in = cpu->on_device.input;
-        first.job.route = cpu->on_device.route;
-        places = cpu->on_device.places;
+    if (fetches) {
+        miss_handler_record_fetch(recorder, op, &first.job);
     } else if (!fuse_or_flush(recorder, &first, 1)) {
         if (kernel != KERNEL_SINGLE)
             places = group_choices(recorder, op, used, &first);
@@ -497,14 +514,12 @@ int cuda_record_experts(struct recorder *recorder, const struct op *op) {
         end_route(recorder);
     }
     const struct product products[2] = {first, second};
-    if (is_fed(recorder) && !cpu)
-        feeding_request(recorder, op);
     if (is_fed(recorder))
         launch_fed_waves(recorder, op, products);
     else
         launch_wave(recorder, products, (struct wave){0, job->rows});
-    if (cpu && cpu->count)
-        cpu_experts_compute(recorder, op, job, results);
+    if (fetches)
+        miss_handler_record_receive(recorder, op, results, down->width);
 
     cuda_launch_combine(
         recorder->launcher,

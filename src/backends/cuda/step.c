@@ -1,5 +1,6 @@
 // Running a step: the batch is staged, and a CUDA graph or plain launches do the rest.
 #include "backends/cuda/feeding.h"
+#include "backends/cuda/miss_handler.h"
 #include "base/numbers.h"
 
 #include <assert.h>
@@ -20,6 +21,7 @@ static struct step_shape find_shape(const struct plan *plan, const struct batch 
     shape.context = gpu_bucket(context, LEAST_CONTEXT, plan->base.limits.context);
     for (int s = 0; s < batch->sequence_count; s++)
         shape.decode_only &= batch->sequences[s].row_count <= 1;
+    shape.guesses = miss_handler_serves(plan, &shape) && miss_handler_guesses(plan->misses);
     return shape;
 }
 
@@ -66,15 +68,16 @@ static struct step_graph *find_graph(struct plan *plan, const struct step_shape 
 }
 
 // Only steps of few rows gain from a graph: with many, a kernel takes far longer than its launch. A
-// step with supplied embeddings or a feed needs the host on its way, and cannot be a graph.
+// step with supplied embeddings or waves of experts needs the host on its way, and cannot be a
+// graph.
 static cudaError_t start_step(struct plan *plan, const struct batch *batch,
                               const struct step_shape *shape, int *launches) {
     bool supplied = false;
     for (int row = 0; row < batch->rows[ROWS_ALL]; row++)
         supplied |= batch->tokens[row] == TOKEN_SUPPLIED;
-    struct step_graph *entry = supplied || plan->feeding || batch->rows[ROWS_ALL] > FEW_ROWS
-                                   ? NULL
-                                   : find_graph(plan, shape);
+    bool in_waves = plan->feeding && !miss_handler_serves(plan, shape);
+    struct step_graph *entry =
+        supplied || in_waves || batch->rows[ROWS_ALL] > FEW_ROWS ? NULL : find_graph(plan, shape);
     cudaError_t result = !entry || entry->graph ? cudaSuccess : capture(plan, shape, entry);
     // A graph takes device memory, which another program may have. The step can do without.
     if (result == cudaErrorMemoryAllocation)
@@ -124,8 +127,12 @@ enum status cuda_run(struct plan *plan, const struct batch *batch, struct candid
     int launches = 0;
     size_t picked = gpu_candidates_size(&shape->base);
     cudaError_t started = plan->pinned ? cudaSuccess : cuda_send_batch(plan, shape);
+    if (miss_handler_serves(plan, shape))
+        miss_handler_start(plan->misses, shape);
     if (started == cudaSuccess)
         started = start_step(plan, batch, shape, &launches);
+    if (miss_handler_serves(plan, shape))
+        miss_handler_finish(plan->misses);
     if (started == cudaSuccess && picked && !plan->pinned)
         started = cudaMemcpyAsync(plan->base.host + plan->base.layout.host_candidates,
                                   plan->device + plan->offsets.candidates, picked,

@@ -51,17 +51,6 @@ void gpu_feed_request(struct gpu_feed *feed, const struct gpu_plan *plan, int se
     source->request(source->context, set, feed->experts, feed->left, in_order);
 }
 
-// A row's experts are distinct and ascend, so the request has them in the route's order.
-void gpu_feed_share(struct gpu_feed *feed, const struct gpu_plan *plan, int set, int used,
-                    double cpu_seconds, const void **on_host) {
-    read_route(feed, plan, set, 1, used);
-    assert(feed->left == used);
-    const struct expert_feed *source = plan->bindings.feed;
-    source->share(source->context, set, feed->experts, used, cpu_seconds, on_host);
-    for (int i = 0; i < used; i++)
-        feed->left -= on_host[i] != NULL;
-}
-
 enum status gpu_feed_next(struct gpu_feed *feed, const struct gpu_plan *plan, struct error *error) {
     assert(feed->left > 0);
     const struct expert_feed *source = plan->bindings.feed;

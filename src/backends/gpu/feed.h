@@ -37,10 +37,6 @@ struct gpu_feed {
 void gpu_feed_request(struct gpu_feed *feed, const struct gpu_plan *plan, int set, int rows,
                       int used, bool in_order);
 
-// The same for one row, with the feed's `share`. `on_host` is by the place in the route.
-void gpu_feed_share(struct gpu_feed *feed, const struct gpu_plan *plan, int set, int used,
-                    double cpu_seconds, const void **on_host);
-
 // Takes the next wave while any experts are left, and writes their entries at `host_slots`. It
 // leaves the other entries alone, since the device may not have read those of earlier waves yet.
 enum status gpu_feed_next(struct gpu_feed *feed, const struct gpu_plan *plan, struct error *error);

@@ -4,6 +4,7 @@
 #include "base/system.h"
 #include "runtime/experts/expert_reader.h"
 #include "runtime/experts/expert_uploader.h"
+#include "runtime/experts/read_ahead.h"
 
 #include <assert.h>
 #include <stdlib.h>
@@ -16,6 +17,7 @@ struct expert_cache {
     struct expert_feed feed; // of the host's tier
     struct expert_slots slots;
     struct expert_reader *reader;
+    struct read_ahead ahead;
     struct expert_uploader uploader; // zeroed where the back end works in host memory
     uint64_t limit;                  // bytes, of the tier that the back end reads
     double yields_until;
@@ -43,23 +45,16 @@ void expert_counts_add(struct expert_counts *sum, const struct expert_counts *af
 // Starts reading as many of the missing experts as there are free slots.
 static void start_reads(struct expert_cache *cache) {
     struct expert_slots *slots = &cache->slots;
-    const struct expert_set *set = &slots->program->expert_sets[cache->set];
     for (int i = 0; i < cache->waiting_count && slots->free_count; i++) {
         int id = cache->waiting[i];
-        const struct expert *expert = expert_slots_at(slots, cache->set, id);
-        if (expert->slot)
-            continue;
-        expert_slots_assign(slots, cache->set, id);
-        struct expert_read *read = &cache->reads[id];
-        read->parts = set->experts[id];
-        for (int part = 0; part < EXPERT_PART_COUNT; part++) {
-            const struct tensor *source = &read->parts[part].source;
-            read->destinations[part] =
-                expert->slot + backend_expert_offset(slots->backend, set, part);
-            slots->counts.bytes += tensor_bytes(source, source->rows);
-        }
-        expert_reader_start(cache->reader, read);
+        if (!expert_slots_at(slots, cache->set, id)->slot)
+            expert_reader_start(cache->reader, slots, cache->set, id, &cache->reads[id]);
     }
+}
+
+static bool is_read(struct expert_cache *cache, int id, bool wait) {
+    const struct expert_read *guessed = read_ahead_find(&cache->ahead, cache->set, id);
+    return expert_reader_is_done(cache->reader, guessed ? guessed : &cache->reads[id], wait);
 }
 
 static void release_delivered(struct expert_cache *cache) {
@@ -70,29 +65,36 @@ static void release_delivered(struct expert_cache *cache) {
 // Ends a request that failed or that the back end gave up on, keeping no slot that is half read.
 static enum status abandon(struct expert_cache *cache, struct error *error) {
     enum status status = expert_reader_drain(cache->reader, error);
+    read_ahead_end(&cache->ahead);
     expert_slots_finish(&cache->slots, cache->set, cache->waiting, cache->waiting_count);
     cache->waiting_count = 0;
     release_delivered(cache);
     return status;
 }
 
-static void end_request(struct expert_cache *cache) {
+static void stop_reading(struct expert_cache *cache) {
     struct error stale;
-    if (cache->waiting_count || cache->delivered_count)
+    if (cache->reader)
         abandon(cache, &stale);
 }
 
 static void request(void *context, int set, const int32_t *ids, int count, bool in_order) {
     struct expert_cache *cache = context;
     assert(cache->slots.count > 0);
-    end_request(cache);
+    if (cache->waiting_count || cache->delivered_count)
+        stop_reading(cache);
     expert_slots_request(&cache->slots, set, ids, count);
+    read_ahead_judge(&cache->ahead, set, ids, count);
     for (int i = 0; i < count; i++)
         cache->waiting[i] = ids[i];
     cache->set = set;
     cache->in_order = in_order;
     cache->waiting_count = count;
     start_reads(cache);
+}
+
+static void expect(void *context, int set, const int32_t *ids, int count) {
+    read_ahead_expect(&((struct expert_cache *)context)->ahead, set, ids, count);
 }
 
 // Moves up to one wave of loaded experts from `waiting` to `delivered`.
@@ -103,7 +105,7 @@ static void deliver_ready(struct expert_cache *cache) {
         struct expert *expert = expert_slots_at(&cache->slots, cache->set, id);
         bool deliverable = expert->slot && !(cache->in_order && kept);
         if (deliverable && !expert->filled)
-            expert->filled = expert_reader_is_done(cache->reader, &cache->reads[id], false);
+            expert->filled = is_read(cache, id, false);
         // Double buffering: the disk fills half of the spare slots while the rest are in use.
         if (deliverable && expert->filled && cache->delivered_count < EXPERT_WAVE)
             cache->delivered[cache->delivered_count++] = id;
@@ -123,8 +125,9 @@ static enum status next(void *context, int32_t *ids, void **slots, int *count,
         // Reads start in ascending order, so the first that is waiting has been started.
         assert(expert_slots_at(&cache->slots, cache->set, cache->waiting[0])->slot);
         double start = system_seconds();
-        bool done = expert_reader_is_done(cache->reader, &cache->reads[cache->waiting[0]], true);
-        cache->slots.counts.wait_seconds += system_seconds() - start;
+        bool done = is_read(cache, cache->waiting[0], true);
+        cache->ahead.paused_at = system_seconds();
+        cache->slots.counts.wait_seconds += cache->ahead.paused_at - start;
         if (!done)
             return abandon(cache, error);
         deliver_ready(cache);
@@ -144,7 +147,7 @@ static struct expert_slots *top_tier(struct expert_cache *cache) {
 
 static enum status set_slot_count(struct expert_cache *cache, int count, struct error *error) {
     expert_uploader_end_request(&cache->uploader);
-    end_request(cache);
+    stop_reading(cache);
     return expert_slots_resize(top_tier(cache), count, error);
 }
 
@@ -234,7 +237,7 @@ static enum status probe_cpu(struct expert_cache *cache, struct error *error) {
         if (status != STATUS_OK)
             return cache->cpu_differs || status == STATUS_UNSUPPORTED ? STATUS_OK : status;
     }
-    expert_uploader_use_cpu(&cache->uploader, &cache->slots, takes_all);
+    cache->uploader.cpu_share = takes_all ? CPU_SHARE_ALL : CPU_SHARE_BY_RATES;
     return STATUS_OK;
 }
 
@@ -250,11 +253,14 @@ static enum status start(struct expert_cache *cache, struct backend *backend,
     if (!cache->waiting || !cache->delivered || !cache->reads)
         return FAIL_MEMORY(error);
     TRY(expert_reader_open(backend, program, options.uncached, &cache->reader, error));
+    cache->ahead = (struct read_ahead){.slots = &cache->slots, .reader = cache->reader};
+    // From the page cache a read is work for the cores, so a wrong guess would never be free.
+    cache->feed.expect = options.uncached ? expect : NULL;
     if (!backend->functions->upload)
         return STATUS_OK;
     bool keeps_all = options.pinned_slots >= expert_slots_for_all(program);
     TRY(expert_uploader_init(&cache->uploader, backend, program, &cache->feed, keeps_all, error));
-    cache->uploader.bus_rate = options.bus_rate;
+    cache->uploader.feed.bus_rate = options.bus_rate;
     enum status status = expert_slots_resize(&cache->slots, options.pinned_slots, error);
     if (status != STATUS_OK)
         error_prefix(error, "cannot pin %d MiB of memory for experts (lower `memory`)",
@@ -262,6 +268,7 @@ static enum status start(struct expert_cache *cache, struct backend *backend,
     if (status != STATUS_OK || !keeps_all)
         return status;
     TRY(read_all(cache, error));
+    expert_uploader_allow_placing(&cache->uploader, &cache->slots);
     return probe_cpu(cache, error);
 }
 
@@ -271,7 +278,7 @@ enum status expert_cache_open(struct backend *backend, const struct program *pro
     struct expert_cache *cache = calloc(1, sizeof *cache);
     if (!cache)
         return FAIL_MEMORY(error);
-    cache->feed = (struct expert_feed){cache, request, next, NULL};
+    cache->feed = (struct expert_feed){.context = cache, .request = request, .next = next};
     enum status status = start(cache, backend, program, options, error);
     if (status == STATUS_OK)
         *opened = cache;
@@ -284,7 +291,7 @@ void expert_cache_close(struct expert_cache *cache) {
     if (!cache)
         return;
     expert_uploader_free(&cache->uploader);
-    end_request(cache);
+    stop_reading(cache);
     expert_reader_close(cache->reader);
     expert_slots_free(&cache->slots);
     free(cache);

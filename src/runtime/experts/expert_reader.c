@@ -23,6 +23,7 @@ struct expert_reader {
     int parts_left;     // of all reads
     struct error error; // its status is STATUS_OK until a read fails
     bool closing;
+    double busy_since, busy_seconds, parts_timed; // the last two decay with each part
 };
 
 // A file of the checkpoint, opened a second time for direct I/O.
@@ -92,6 +93,13 @@ static enum status read_part(const struct expert_reader *reader, const struct ma
     return weights_pack(reader->backend, matrix, &rows, destination, scratch, error);
 }
 
+static void time_part(struct expert_reader *reader) {
+    const double decay = 0.99, now = system_seconds();
+    reader->busy_seconds = reader->busy_seconds * decay + (now - reader->busy_since);
+    reader->parts_timed = reader->parts_timed * decay + 1;
+    reader->busy_since = now;
+}
+
 // A reader thread. A failed part is never counted as done, so its expert is never delivered.
 static void *work(void *context) {
     struct expert_reader *reader = context;
@@ -111,6 +119,7 @@ static void *work(void *context) {
         enum status status =
             read_part(reader, &read->parts[part], read->destinations[part], &scratch, &error);
         pthread_mutex_lock(&reader->mutex);
+        time_part(reader);
         if (status == STATUS_OK)
             read->parts_left--;
         else if (reader->error.status == STATUS_OK)
@@ -181,8 +190,20 @@ void expert_reader_close(struct expert_reader *reader) {
     free(reader);
 }
 
-void expert_reader_start(struct expert_reader *reader, struct expert_read *read) {
+void expert_reader_start(struct expert_reader *reader, struct expert_slots *slots, int set, int id,
+                         struct expert_read *read) {
+    const struct expert_set *experts = &slots->program->expert_sets[set];
+    expert_slots_assign(slots, set, id);
+    read->parts = experts->experts[id];
+    for (int part = 0; part < EXPERT_PART_COUNT; part++) {
+        const struct tensor *source = &read->parts[part].source;
+        read->destinations[part] = expert_slots_at(slots, set, id)->slot +
+                                   backend_expert_offset(slots->backend, experts, part);
+        slots->counts.bytes += tensor_bytes(source, source->rows);
+    }
     pthread_mutex_lock(&reader->mutex);
+    if (!reader->parts_left)
+        reader->busy_since = system_seconds();
     read->parts_started = 0;
     read->parts_left = EXPERT_PART_COUNT;
     read->next = NULL;
@@ -192,6 +213,13 @@ void expert_reader_start(struct expert_reader *reader, struct expert_read *read)
     pthread_mutex_unlock(&reader->mutex);
     for (int part = 0; part < EXPERT_PART_COUNT; part++)
         pthread_cond_signal(&reader->work);
+}
+
+double expert_reader_seconds(struct expert_reader *reader) {
+    pthread_mutex_lock(&reader->mutex);
+    double seconds = reader->parts_timed ? reader->busy_seconds / reader->parts_timed : 0;
+    pthread_mutex_unlock(&reader->mutex);
+    return seconds * EXPERT_PART_COUNT;
 }
 
 bool expert_reader_is_done(struct expert_reader *reader, const struct expert_read *read,

@@ -2,7 +2,7 @@
 #ifndef QUERN_RUNTIME_EXPERTS_EXPERT_READER_H
 #define QUERN_RUNTIME_EXPERTS_EXPERT_READER_H
 
-#include "program/backend.h"
+#include "runtime/experts/expert_slots.h"
 
 struct expert_reader;
 
@@ -23,8 +23,11 @@ void expert_reader_close(struct expert_reader *reader);
 // Host memory that a reader's buffers may grow to.
 uint64_t expert_reader_size(const struct program *program);
 
-// Reads are started in the order of these calls.
-void expert_reader_start(struct expert_reader *reader, struct expert_read *read);
+// Gives a pending expert a free slot, and queues its read. Reads start in the order of these calls.
+void expert_reader_start(struct expert_reader *reader, struct expert_slots *slots, int set, int id,
+                         struct expert_read *read);
+// The time from one finished expert to the next while there were any to read, lately; or 0.
+double expert_reader_seconds(struct expert_reader *reader);
 // Whether a read has succeeded. With `wait` it is false only once some read has failed.
 bool expert_reader_is_done(struct expert_reader *reader, const struct expert_read *read, bool wait);
 // Waits for every started read to end, and takes the first failure since the last call.

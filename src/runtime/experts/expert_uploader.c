@@ -27,7 +27,8 @@ static size_t expert_size(const struct expert_uploader *uploader, int set) {
 
 // What a copy takes on a bus that is held to a rate; otherwise 0.
 static double held_seconds(const struct expert_uploader *uploader, int set) {
-    return uploader->bus_rate ? (double)expert_size(uploader, set) / uploader->bus_rate : 0;
+    return uploader->feed.bus_rate ? (double)expert_size(uploader, set) / uploader->feed.bus_rate
+                                   : 0;
 }
 
 static enum status copy(struct expert_uploader *uploader, struct expert *expert, const void *source,
@@ -91,7 +92,7 @@ static void retire(struct expert_uploader *uploader, int end) {
     uploader->retired = end;
 }
 
-void expert_uploader_end_request(struct expert_uploader *uploader) {
+static void end_waves(struct expert_uploader *uploader) {
     // The back end has waited only for the waves that it was given.
     struct error stale;
     if (uploader->queued > uploader->delivered)
@@ -103,11 +104,27 @@ void expert_uploader_end_request(struct expert_uploader *uploader) {
     uploader->error.status = STATUS_OK;
 }
 
-// Starts on the experts in `requested`, which are pending.
-static void start_request(struct expert_uploader *uploader, int set, int count) {
-    const int32_t *ids = uploader->requested;
+void expert_uploader_end_request(struct expert_uploader *uploader) {
+    end_waves(uploader);
+    if (uploader->guess_count)
+        expert_slots_finish(&uploader->slots, uploader->guessed_set, uploader->guesses,
+                            uploader->guess_count);
+    uploader->guess_count = 0;
+}
+
+static void start_request(struct expert_uploader *uploader, int set, const int32_t *ids,
+                          int count) {
+    expert_slots_request(&uploader->slots, set, ids, count);
+    memcpy(uploader->requested, ids, sizeof *ids * (size_t)count);
     uploader->set = set;
     uploader->count = count;
+}
+
+static void request(void *context, int set, const int32_t *ids, int count, bool in_order) {
+    (void)in_order;
+    struct expert_uploader *uploader = context;
+    expert_uploader_end_request(uploader);
+    start_request(uploader, set, ids, count);
     int misses = 0;
     for (int i = 0; i < count; i++)
         if (!expert_slots_at(&uploader->slots, set, ids[i])->filled)
@@ -119,74 +136,130 @@ static void start_request(struct expert_uploader *uploader, int set, int count) 
     queue_wave(uploader);
 }
 
-static void request(void *context, int set, const int32_t *ids, int count, bool in_order) {
-    (void)in_order;
+static void locate(void *context, int set, void **slots) {
     struct expert_uploader *uploader = context;
     expert_uploader_end_request(uploader);
-    expert_slots_request(&uploader->slots, set, ids, count);
-    memcpy(uploader->requested, ids, sizeof *ids * (size_t)count);
-    start_request(uploader, set, count);
+    const struct expert *experts = uploader->slots.layers[set].experts;
+    for (int id = 0; id < uploader->slots.program->expert_sets[set].count; id++)
+        slots[id] = experts[id].slot;
 }
 
-// How many of `misses` the CPU should compute while the bus copies the rest.
-static int count_for_cpu(const struct expert_uploader *uploader, int set, int misses,
-                         double cpu_seconds) {
-    const struct expert_layer *layer = &uploader->slots.layers[set];
-    if (layer->held < layer->quota) // a copy evicts nothing, and saves later misses
-        return 0;
-    double bus_seconds = MAX(median(uploader->copy_seconds), held_seconds(uploader, set));
-    int count = 0;
-    while (count < misses && (count + 1) * cpu_seconds < (misses - count) * bus_seconds)
-        count++;
-    return count;
+// Makes the guesses part of the request. A wrong one may still be on its way, so its slot is free
+// only once this request has ended.
+static void adopt_guesses(struct expert_uploader *uploader, size_t prefetched,
+                          struct expert_placement *places) {
+    for (int i = 0, count = uploader->count; i < uploader->guess_count; i++) {
+        size_t copied = MIN(prefetched, expert_size(uploader, uploader->set));
+        prefetched -= copied;
+        uploader->slots.counts.bytes += copied;
+        int at = 0;
+        while (at < count && uploader->requested[at] != uploader->guesses[i])
+            at++;
+        if (at < count)
+            places[at].copied = copied;
+        else
+            uploader->requested[uploader->count++] = uploader->guesses[i];
+    }
+    uploader->guess_count = 0;
 }
 
-// The miss with the lowest score that the CPU does not have yet.
-static int find_least_wanted(const struct expert_uploader *uploader, int set, const int32_t *ids,
-                             int count, const void **on_host) {
-    const struct expert *least = NULL;
+// Of the misses that the bus has, one with the least prefetched and then the lowest score; or NONE.
+static int find_least_wanted(const struct expert_uploader *uploader, int count,
+                             const struct expert_placement *places) {
     int found = NONE;
+    float least = 0;
     for (int i = 0; i < count; i++) {
-        const struct expert *expert = expert_slots_at(&uploader->slots, set, ids[i]);
-        if (expert->filled || on_host[i])
+        float score = expert_slots_score(
+            expert_slots_at(&uploader->slots, uploader->set, uploader->requested[i]));
+        if (!places[i].source || places[i].on_cpu)
             continue;
-        if (!least || expert_slots_score(expert) < expert_slots_score(least))
-            least = expert, found = i;
+        if (found == NONE || places[i].copied < places[found].copied ||
+            (places[i].copied == places[found].copied && score < least))
+            found = i, least = score;
     }
     return found;
 }
 
-static void share(void *context, int set, const int32_t *ids, int count, double cpu_seconds,
-                  const void **on_host) {
-    struct expert_uploader *uploader = context;
-    expert_uploader_end_request(uploader);
-    expert_slots_request(&uploader->slots, set, ids, count);
-    int misses = 0, kept = 0;
+// Moves misses from the bus to the CPU while the two then end sooner. Returns the bus's seconds.
+static double divide_misses(const struct expert_uploader *uploader, int count,
+                            struct expert_costs costs, struct expert_placement *places) {
+    const struct expert_layer *layer = &uploader->slots.layers[uploader->set];
+    size_t size = expert_size(uploader, uploader->set), lacking = 0;
+    int copies = 0;
     for (int i = 0; i < count; i++) {
-        on_host[i] = NULL;
-        misses += !expert_slots_at(&uploader->slots, set, ids[i])->filled;
+        copies += places[i].source != NULL;
+        lacking += places[i].source ? size - places[i].copied : 0;
     }
-    int wanted =
-        uploader->cpu_takes_all ? misses : count_for_cpu(uploader, set, misses, cpu_seconds);
-    while (wanted--) {
-        int at = find_least_wanted(uploader, set, ids, count, on_host);
-        on_host[at] = expert_slots_at(uploader->host_tier, set, ids[at])->slot;
-        assert(on_host[at]);
-        uploader->host_tier->counts.hits++;
-        expert_slots_finish(&uploader->slots, set, &ids[at], 1);
+    // While the layer has room, a copy evicts nothing and saves later misses.
+    bool by_rates = uploader->cpu_share == CPU_SHARE_BY_RATES;
+    int least_copies = by_rates && layer->held < layer->quota;
+    for (int taken = 1; uploader->cpu_share != CPU_SHARE_NONE && copies > least_copies; taken++) {
+        if (by_rates &&
+            taken * costs.cpu_seconds >= (double)lacking / (double)size * costs.copy_seconds)
+            break;
+        struct expert_placement *moved = &places[find_least_wanted(uploader, count, places)];
+        moved->on_cpu = true;
+        lacking -= size - moved->copied;
+        copies--;
     }
-    for (int i = 0; i < count; i++)
-        if (!on_host[i])
-            uploader->requested[kept++] = ids[i];
-    start_request(uploader, set, kept);
+    return (double)lacking / (double)size * costs.copy_seconds;
 }
 
-void expert_uploader_use_cpu(struct expert_uploader *uploader, struct expert_slots *host_tier,
-                             bool takes_all) {
+static void place(void *context, int set, const int32_t *ids, int count, struct expert_costs costs,
+                  struct expert_placement *places) {
+    struct expert_uploader *uploader = context;
+    struct expert_slots *slots = &uploader->slots;
+    assert(count <= EXPERT_SPARE_SLOTS);
+    if (set == uploader->guessed_set)
+        end_waves(uploader);
+    else
+        expert_uploader_end_request(uploader);
+    start_request(uploader, set, ids, count);
+    for (int i = 0; i < count; i++) {
+        bool missed = !expert_slots_at(slots, set, ids[i])->filled;
+        places[i] = (struct expert_placement){
+            .source = missed ? expert_slots_at(uploader->host_tier, set, ids[i])->slot : NULL};
+        uploader->host_tier->counts.hits += missed;
+    }
+    adopt_guesses(uploader, costs.prefetched, places);
+    slots->counts.wait_seconds += divide_misses(uploader, count, costs, places);
+    for (int i = 0; i < count; i++) {
+        struct expert *expert = expert_slots_at(slots, set, ids[i]);
+        if (places[i].source && !places[i].on_cpu) {
+            if (!expert->slot)
+                expert_slots_assign(slots, set, ids[i]);
+            expert->filled = true;
+            slots->counts.bytes += expert_size(uploader, set) - places[i].copied;
+        }
+        // The first free slot is the last to be assigned, so it stays free in this request.
+        places[i].slot = expert->slot ? expert->slot : slots->free[0];
+    }
+}
+
+static bool reserve(void *context, int set, int32_t id, struct expert_placement *placement) {
+    struct expert_uploader *uploader = context;
+    struct expert_slots *slots = &uploader->slots;
+    struct expert *expert = expert_slots_at(slots, set, id);
+    // The next request must find a slot for each of its experts, and it has as many as this one.
+    if (expert->slot || !slots->free_count ||
+        uploader->count + uploader->guess_count >= EXPERT_SPARE_SLOTS)
+        return false;
+    expert->pending = true;
+    expert_slots_assign(slots, set, id);
+    uploader->guessed_set = set;
+    uploader->guesses[uploader->guess_count++] = id;
+    *placement = (struct expert_placement){
+        expert->slot, expert_slots_at(uploader->host_tier, set, id)->slot, false, 0};
+    return true;
+}
+
+void expert_uploader_allow_placing(struct expert_uploader *uploader,
+                                   struct expert_slots *host_tier) {
     assert(uploader->host_keeps_all);
-    uploader->feed.share = share;
+    uploader->feed.locate = locate;
+    uploader->feed.place = place;
+    uploader->feed.reserve = reserve;
     uploader->host_tier = host_tier;
-    uploader->cpu_takes_all = takes_all;
 }
 
 static enum status next(void *context, int32_t *ids, void **slots, int *count,
@@ -201,7 +274,7 @@ static enum status next(void *context, int32_t *ids, void **slots, int *count,
         return error->status;
     }
     // It spins, since a copy takes about as long as a sleep overshoots.
-    while (uploader->bus_rate && system_seconds() < uploader->bus_free_at)
+    while (uploader->feed.bus_rate && system_seconds() < uploader->bus_free_at)
         sched_yield();
     uploader->delivered_from = uploader->delivered;
     for (*count = 0; uploader->delivered < uploader->queued; ++*count) {
@@ -214,8 +287,10 @@ static enum status next(void *context, int32_t *ids, void **slots, int *count,
 enum status expert_uploader_init(struct expert_uploader *uploader, struct backend *backend,
                                  const struct program *program, const struct expert_feed *host,
                                  bool host_keeps_all, struct error *error) {
-    *uploader = (struct expert_uploader){
-        .feed = {uploader, request, next, NULL}, .host = host, .host_keeps_all = host_keeps_all};
+    *uploader =
+        (struct expert_uploader){.feed = {.context = uploader, .request = request, .next = next},
+                                 .host = host,
+                                 .host_keeps_all = host_keeps_all};
     TRY(expert_slots_init(&uploader->slots, backend, program, TIER_DEVICE, error));
     struct arena *arena = &uploader->slots.arena;
     size_t most = (size_t)uploader->slots.most_experts;

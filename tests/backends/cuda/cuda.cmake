@@ -16,7 +16,8 @@ add_test(NAME cuda_devices COMMAND cuda_devices)
 foreach(name ops repeatable feed recurrent)
   add_cuda_program(cuda_unpinned_${name} EXCLUDE_FROM_ALL tests/backends/test_${name}.c
                    tests/backends/cuda/unpinned.c)
-  target_link_options(cuda_unpinned_${name} PRIVATE LINKER:--wrap=cudaHostAlloc)
+  target_link_options(cuda_unpinned_${name} PRIVATE LINKER:--wrap=cudaHostAlloc,--wrap=cudaHostRegister)
+  target_compile_definitions(cuda_unpinned_${name} PRIVATE QUERN_TEST_UNPINNED)
 endforeach()
 
 # The same tests, and the program, with the kernels compiled for the host and emulated. These objects

@@ -1,10 +1,14 @@
 // What the CUDA back end makes of GPUs that are short of something, on a mock of the runtime.
 #include "backends/cuda/cuda.h"
 #include "backends/cuda/mock_runtime.h"
+#include "backends/cuda/pack.h"
 #include "base/system.h"
 #include "support/check.h"
 #include "support/rig.h"
 #include "support/runner.h"
+#include "tensor/half.h"
+
+#include <math.h>
 
 static struct device open_mock(void) {
     struct device device = {"cuda", .threads = 1};
@@ -116,7 +120,7 @@ static void two_gpus_take_turns_on_one_thread(void **state) {
 }
 
 static void experts_get_ordinary_memory_once_no_more_can_be_pinned(void **state) {
-    enum { SIZE = 1 << 20, PINNABLE = 2, COUNT = 4 };
+    enum { SIZE = 3 << 20, PINNABLE = 2, COUNT = 4 };
     mock_cuda_choose(capability_find(89));
     mock_cuda.pinnable_bytes = PINNABLE * SIZE;
     struct device device = open_mock();
@@ -162,6 +166,56 @@ static void weights_keep_the_size_of_their_file(void **state) {
     device_close(&device);
 }
 
+// Returns false if the AVX-512 kernel does not take the encoding.
+static bool compare_host_products(const struct cuda_backend *cuda, struct encoding encoding) {
+    enum { ROWS = 64, COLUMNS = 1024, BYTES = ROWS * COLUMNS * sizeof(float) };
+    _Alignas(64) static uint8_t read[BYTES], packed[BYTES];
+    struct error error;
+    struct rig rig;
+    struct slab slab;
+    rig_open(&rig, 1);
+    int matrix = rig_matrix(&rig, encoding, ROWS, COLUMNS);
+    ASSERT_OK(tensor_read(&rig.program.matrices[matrix].source, 0, ROWS, read, &slab, &error));
+    cuda_pack(&cuda->backend, &slab, packed);
+    rig_close(&rig);
+    struct format format = cuda_format(&cuda->gpu, encoding);
+    for (uint64_t round = 0, seed = 1; round < 16; round++) {
+        uint16_t in[COLUMNS];
+        for (int i = 0; i < COLUMNS; i++) { // over more and more powers of two, with zeros
+            uint64_t bits = random_next(&seed);
+            float value = ldexpf((float)(int16_t)bits, -(int)((bits >> 16) % (1 + 4 * round)));
+            in[i] = bits >> 61 ? bf16_from_float(value) : 0;
+        }
+        float expected[ROWS], got[ROWS];
+        struct accumulator how = {round % 2 ? 16 : 8, round % 2 ? 25 : 24};
+        struct host_product product = {
+            &format, how, packed, ROWS / TILE_ROWS, COLUMNS / TILE_COLUMNS, in, got};
+        if (!host_product_avx512(&product))
+            return false;
+        product.out = expected;
+        host_product_portable(&product);
+        for (int row = 0; row < ROWS; row++)
+            REQUIRE(got[row] == expected[row], "%s: %a, not %a", encoding_name(encoding), got[row],
+                    expected[row]);
+    }
+    return true;
+}
+
+static void both_products_on_the_host_give_the_same_bits(void **state) {
+    mock_cuda_choose(capability_find(86));
+    struct device device = open_mock();
+    struct cuda_backend *cuda = (struct cuda_backend *)device.backend;
+    int taken = 0;
+    for (int i = 0; i < 2 * rig_encoding_count; i++) {
+        cuda->gpu.expands_scales = i % 2;
+        taken += compare_host_products(cuda, rig_encodings[i / 2]);
+    }
+    device_close(&device);
+    if (!taken) // the processor lacks AVX-512
+        skip();
+    assert_true(taken >= 6);
+}
+
 static void a_profile_is_refused_by_name_where_it_cannot_hold(void **state) {
     struct error error;
     struct backend *backend;
@@ -175,6 +229,7 @@ static void a_profile_is_refused_by_name_where_it_cannot_hold(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(weights_keep_the_size_of_their_file),
+        cmocka_unit_test(both_products_on_the_host_give_the_same_bits),
         cmocka_unit_test(a_profile_is_refused_by_name_where_it_cannot_hold),
         cmocka_unit_test(a_launch_that_cannot_fit_is_refused_while_planning),
         cmocka_unit_test(unified_memory_counts_the_page_cache_as_free),

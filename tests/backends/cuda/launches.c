@@ -9,6 +9,7 @@
 #include "support/rig.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 
 enum { ROWS = 4096, SEQUENCES = 64, CONTEXT = 1 << 17, ROW_LIMIT = 1 << 16 };
 enum { TOWER_TOKENS = 1120, ANY_SIZE_TOKENS = 16000 };
@@ -60,6 +61,32 @@ static enum status take_step(struct backend *backend, struct plan *plan, struct 
     return status;
 }
 
+static void locate(void *context, int set, void **slots) {
+}
+
+// The mock runs no kernel, so no route arrives.
+static void place(void *context, int set, const int32_t *experts, int count,
+                  struct expert_costs costs, struct expert_placement *places) {
+    abort();
+}
+
+static bool reserve(void *context, int set, int32_t expert, struct expert_placement *placement) {
+    abort();
+}
+
+static enum status take_streamed_step(struct backend *backend, const struct program *program,
+                                      struct error *error) {
+    struct bindings bindings = {
+        .matrices = nowhere,
+        .feed = &(struct expert_feed){.locate = locate, .place = place, .reserve = reserve}};
+    struct plan *plan;
+    TRY(backend->functions->plan(backend, program, &(struct plan_limits){{1, 1}, 1, CONTEXT},
+                                 &bindings, &plan, error));
+    enum status status = take_step(backend, plan, text_steps[0], NULL, error);
+    backend->functions->free_plan(plan);
+    return status;
+}
+
 // `tower` is NULL for a text model.
 static enum status take_steps(struct backend *backend, const struct program *program,
                               const struct tower *tower, struct error *error) {
@@ -82,7 +109,9 @@ static enum status take_steps(struct backend *backend, const struct program *pro
         status = take_step(backend, plan, step, NULL, error);
     }
     backend->functions->free_plan(plan);
-    return status;
+    return status == STATUS_OK && program->expert_set_count
+               ? take_streamed_step(backend, program, error)
+               : status;
 }
 
 static void encode(struct matrix *matrix, struct encoding encoding) {

@@ -182,6 +182,19 @@ cudaError_t cudaFreeHost(void *memory) {
     return cudaSuccess;
 }
 
+// As under WSL 2 at its worst, only the driver's own memory can be pinned.
+cudaError_t cudaHostRegister(void *memory, size_t size, unsigned flags) {
+    return cudaErrorNotSupported;
+}
+
+cudaError_t cudaHostUnregister(void *memory) {
+    return cudaErrorHostMemoryNotRegistered;
+}
+
+cudaError_t cudaHostGetDevicePointer(void **on_device, void *memory, unsigned flags) {
+    return cudaErrorInvalidValue;
+}
+
 cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, const void *memory) {
     attributes->type = find_pin(memory) ? cudaMemoryTypeHost : cudaMemoryTypeUnregistered;
     return cudaSuccess;
@@ -323,6 +336,7 @@ SUCCEEDS(cudaGetLastError, void)
 SUCCEEDS(cudaFree, void *address)
 SUCCEEDS(cudaStreamDestroy, cudaStream_t stream)
 SUCCEEDS(cudaStreamSynchronize, cudaStream_t stream)
+SUCCEEDS(cudaStreamQuery, cudaStream_t stream)
 SUCCEEDS(cudaStreamWaitEvent, cudaStream_t stream, cudaEvent_t event, unsigned flags)
 SUCCEEDS(cudaStreamBeginCapture, cudaStream_t stream, enum cudaStreamCaptureMode mode)
 SUCCEEDS(cudaEventDestroy, cudaEvent_t event)

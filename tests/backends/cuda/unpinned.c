@@ -5,3 +5,8 @@
 cudaError_t __wrap_cudaHostAlloc(void **memory, size_t size, unsigned flags) {
     return cudaErrorMemoryAllocation;
 }
+
+// NOLINTNEXTLINE(bugprone-reserved-identifier)
+cudaError_t __wrap_cudaHostRegister(void *memory, size_t size, unsigned flags) {
+    return cudaErrorMemoryAllocation;
+}

@@ -237,7 +237,7 @@ static void a_route_requests_each_of_its_experts_once(void **state) {
     struct rig rig;
     struct gpu_plan plan;
     struct pair_feed source = {0};
-    const struct expert_feed interface = {&source, request, next, NULL};
+    const struct expert_feed interface = {.context = &source, .request = request, .next = next};
     rig_open(&rig, 2);
     add_experts(&rig, EXPERTS);
     open_plan(&plan, &rig, &(struct bindings){.feed = &interface});

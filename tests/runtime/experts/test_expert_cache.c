@@ -34,6 +34,8 @@ static void check_steps(struct runner *streamed, struct runner *resident,
         struct span spans[] = {{0, position, rows, 1, 0}, {1, i, 1, 1, 0}};
         runner_compare(streamed, resident, spans, 2, 0, "streamed experts");
         position += rows;
+        spans[0] = (struct span){0, position++, 1, 1, 0};
+        runner_compare(streamed, resident, spans, 1, 0, "experts that are read ahead");
     }
     struct tier_counts counts = expert_cache_counts(cache).tiers[TIER_HOST];
     assert_true(counts.hits > 0 && counts.misses > 0 && counts.bytes > 0);
@@ -114,7 +116,7 @@ static void check_two_tiers(const struct device *gpu, const struct program *prog
     assert_true(device.hits > 0 && device.misses > 0 && device.wait_seconds > 0);
     uint64_t missed = device.misses *
                       backend_expert_offset(gpu->backend, program->expert_sets, EXPERT_PART_COUNT);
-    assert_in_range(device.bytes, expert_cache_feed(cache)->share ? 1 : missed, missed);
+    assert_in_range(device.bytes, expert_cache_feed(cache)->place ? 1 : missed, missed);
     assert_int_equal(host.hits + host.misses, device.misses);
     assert_int_equal(host.misses == 0, pinned >= expert_slots_for_all(program));
     assert_int_equal(host.hits == 0, pinned == EXPERT_SPARE_SLOTS);
@@ -203,6 +205,50 @@ static void a_file_cut_short_fails_only_what_needs_it(void **state) {
     }
 }
 
+// Uses experts of layer 0, expects `guess` in layer 1, and after a pause uses expert 7 there.
+// Returns how many experts were read, or 0 if the guess was not.
+static uint64_t guess_and_use(struct expert_cache *cache, int32_t first, int32_t guess,
+                              size_t expert_bytes) {
+    struct error error;
+    const struct expert_feed *feed = expert_cache_feed(cache);
+    uint64_t before = expert_cache_counts(cache).tiers[TIER_HOST].bytes;
+    ASSERT_OK(use_experts(feed, 0, &first, 1, &error));
+    feed->expect(feed->context, 1, &guess, 1);
+    uint64_t early = expert_cache_counts(cache).tiers[TIER_HOST].bytes - before;
+    usleep(2000);
+    ASSERT_OK(use_experts(feed, 1, (int32_t[]){7}, 1, &error));
+    uint64_t all = expert_cache_counts(cache).tiers[TIER_HOST].bytes - before;
+    return early == 2 * expert_bytes ? all / expert_bytes : 0;
+}
+
+static void a_right_guess_is_read_once_and_a_wrong_one_gives_its_slot_back(void **state) {
+    (void)state;
+    struct error error;
+    struct rig rig;
+    struct scratch scratch;
+    open_tiny_experts(&rig, 2, 40);
+    store_weights(&rig, &scratch);
+    size_t size =
+        EXPERT_PART_COUNT * tensor_bytes(&rig.program.expert_sets->experts[0]->source, 32);
+    struct expert_cache *cache = open_cache(cpu.backend, &rig.program, true, 0);
+    uint64_t spare = expert_slots_bytes(cpu.backend, &rig.program, EXPERT_SPARE_SLOTS);
+    ASSERT_OK(expert_cache_resize(cache, spare, &error));
+    // Guessing starts once a pause has been measured, and may stop while reads are slow.
+    for (int tries = 0, guessed = 0; guessed < 4 * EXPERT_SPARE_SLOTS; tries++) {
+        assert_true(tries < 10000);
+        bool right = guessed % 2;
+        uint64_t read = guess_and_use(cache, tries % 40, right ? 7 : 8 + tries % 32, size);
+        assert_true(!read || read == (right ? 2 : 3));
+        guessed += read > 0;
+    }
+    const struct expert_feed *feed = expert_cache_feed(cache);
+    feed->expect(feed->context, 1, (int32_t[]){1, 2, 3}, 3); // and never requested
+    expert_cache_shrink(cache, spare / 2);
+    expert_cache_close(cache);
+    rig_close(&rig);
+    scratch_close(&scratch);
+}
+
 static int ascending(const void *left, const void *right) {
     return *(const int32_t *)left - *(const int32_t *)right;
 }
@@ -267,30 +313,25 @@ static enum status give_verdict(struct backend *backend, const struct expert_set
 
 // Offers the CPU for layer 0, and returns a bit for each expert that it gets.
 static unsigned offer_cpu(struct expert_cache *cache, const int32_t *ids, int count,
-                          double seconds) {
-    struct error error;
+                          double cpu_seconds) {
     const struct expert_feed *feed = expert_cache_feed(cache);
-    const void *on_host[EXPERT_WAVE];
-    feed->share(feed->context, 0, ids, count, seconds, on_host);
-    int32_t wave[EXPERT_WAVE];
-    void *slots[EXPERT_WAVE];
-    int delivered, next = 0;
-    ASSERT_OK(feed->next(feed->context, wave, slots, &delivered, &error));
-    ASSERT_OK(mock.backend->functions->finish_uploads(mock.backend, &error));
+    void *resident[40];
+    struct expert_placement places[EXPERT_WAVE];
+    feed->locate(feed->context, 0, resident);
+    feed->place(feed->context, 0, ids, count, (struct expert_costs){cpu_seconds, 1, 0}, places);
     unsigned left = 0;
     for (int i = 0; i < count; i++) {
-        if (on_host[i])
-            left |= 1u << ids[i];
-        else
-            assert_int_equal(wave[next++], ids[i]);
+        assert_non_null(places[i].slot);
+        assert_ptr_equal(resident[ids[i]], places[i].source ? NULL : places[i].slot);
+        for (int k = 0; k < count; k++)
+            assert_true(k == i || places[i].on_cpu || places[k].slot != places[i].slot);
+        left |= (unsigned)places[i].on_cpu << ids[i];
     }
-    assert_int_equal(next, delivered);
     return left;
 }
 
 static void misses_are_divided_by_the_rates_of_the_cpu_and_the_bus(void **state) {
     (void)state;
-    const double copy_seconds = 0.02; // far more than the mock takes
     struct error error;
     struct rig rig;
     struct scratch scratch;
@@ -301,29 +342,39 @@ static void misses_are_divided_by_the_rates_of_the_cpu_and_the_bus(void **state)
     functions.probe_cpu = give_verdict;
     mock.backend->functions = &functions;
     size_t size = backend_expert_offset(mock.backend, rig.program.expert_sets, EXPERT_PART_COUNT);
-    struct expert_cache_options options = {false, 144, (double)size / copy_seconds};
+    struct expert_cache_options options = {false, 144, 0};
     struct expert_cache *cache;
     static const enum status verdicts[] = {STATUS_NUMERIC, STATUS_UNSUPPORTED, STATUS_OK};
     for (size_t i = 0; i < COUNT_OF(verdicts); i++) {
         verdict = verdicts[i];
         ASSERT_OK(expert_cache_open(mock.backend, &rig.program, options, &cache, &error));
-        assert_int_equal(expert_cache_feed(cache)->share != NULL, verdict == STATUS_OK);
+        ASSERT_OK(
+            expert_cache_resize(cache, expert_slots_bytes(mock.backend, &rig.program, 32), &error));
+        // A fast CPU gets all misses but one while the layer's six slots are not full.
+        assert_int_equal(offer_cpu(cache, (int32_t[]){2, 3, 4}, 3, 0.1), verdict ? 0 : 0xc);
         assert_int_equal(expert_cache_cpu_differs(cache), verdict == STATUS_NUMERIC);
         if (verdict != STATUS_OK)
             expert_cache_close(cache);
     }
-    ASSERT_OK(
-        expert_cache_resize(cache, expert_slots_bytes(mock.backend, &rig.program, 32), &error));
-    // A fast CPU gets all misses, but only once the layer's six slots are full.
-    assert_int_equal(offer_cpu(cache, (int32_t[]){2, 3, 4, 9, 10, 11}, 6, copy_seconds / 10), 0);
-    assert_int_equal(offer_cpu(cache, (int32_t[]){0, 1}, 2, copy_seconds / 10), 0x3);
+    assert_int_equal(offer_cpu(cache, (int32_t[]){2, 3, 9, 10, 11}, 5, 100), 0);
+    assert_int_equal(offer_cpu(cache, (int32_t[]){0, 1}, 2, 0.1), 0x3);
     // At the bus's rate it gets half of the misses: those that were never used before.
-    assert_int_equal(offer_cpu(cache, (int32_t[]){0, 1, 2, 5, 6}, 5, copy_seconds), 0x60);
+    assert_int_equal(offer_cpu(cache, (int32_t[]){0, 1, 2, 5, 6}, 5, 1), 0x60);
     assert_int_equal(offer_cpu(cache, (int32_t[]){7, 8}, 2, 100), 0);
     struct expert_counts counts = expert_cache_counts(cache);
     assert_int_equal(counts.tiers[TIER_DEVICE].hits, 1);
     assert_int_equal(counts.tiers[TIER_DEVICE].bytes, 10 * size);
     assert_int_equal(counts.tiers[TIER_HOST].hits, counts.tiers[TIER_DEVICE].misses);
+    // The bus keeps a right guess that is nearly copied, but not one that has hardly begun.
+    const struct expert_feed *feed = expert_cache_feed(cache);
+    struct expert_placement guesses[2], places[2];
+    assert_false(feed->reserve(feed->context, 0, 7, guesses));
+    assert_true(feed->reserve(feed->context, 1, 20, guesses) &&
+                feed->reserve(feed->context, 1, 21, guesses + 1));
+    feed->place(feed->context, 1, (int32_t[]){20, 21}, 2, (struct expert_costs){0.6, 1, size + 256},
+                places);
+    assert_true(places[0].slot == guesses[0].slot && places[0].copied == size && !places[0].on_cpu);
+    assert_true(places[1].copied == 256 && places[1].on_cpu);
     expert_cache_close(cache);
     mock.backend->functions = own;
     scratch_close(&scratch);
@@ -337,6 +388,7 @@ int main(void) {
         cmocka_unit_test(and_so_on_a_real_gpu),
         cmocka_unit_test(misses_are_divided_by_the_rates_of_the_cpu_and_the_bus),
         cmocka_unit_test(a_file_cut_short_fails_only_what_needs_it),
+        cmocka_unit_test(a_right_guess_is_read_once_and_a_wrong_one_gives_its_slot_back),
         cmocka_unit_test(a_real_models_routing_mostly_hits),
     };
     struct error error;

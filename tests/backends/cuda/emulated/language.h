@@ -76,9 +76,11 @@ template <class To, class From> To same_bits(From from) {
 #define __popc __builtin_popcount
 #define rsqrtf(x) (1 / sqrtf(x))
 #define __ldcg(address) (*(address))
+#define __ldcv(address) (*(address))
 #define __ldg(address) (*(address))
 #define __nanosleep(time) ((void)0)
 #define __threadfence() ((void)0)
+#define __threadfence_system() __atomic_thread_fence(__ATOMIC_SEQ_CST)
 #define __barrier_sync(barrier) emulator_barrier(barrier, 0)
 #define __syncthreads() emulator_barrier(0, 0)
 

@@ -16,9 +16,15 @@ struct CUgraph_st {
 
 struct CUgraphExec_st : CUgraph_st {};
 
+// A stream that waits for an event of a capturing stream is captured with it.
 struct CUstream_st {
     CUgraph_st *capture;
     int device;
+    std::vector<cudaStream_t> followers;
+};
+
+struct CUevent_st {
+    cudaStream_t stream;
 };
 
 namespace {
@@ -110,6 +116,11 @@ cudaError_t cudaFreeHost(void *address) {
     return cudaFree(address);
 }
 
+cudaError_t cudaHostGetDevicePointer(void **on_device, void *address, unsigned) {
+    *on_device = address;
+    return cudaSuccess;
+}
+
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes *attributes, const void *) {
     attributes->type = cudaMemoryTypeHost;
     return cudaSuccess;
@@ -138,6 +149,32 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode) {
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) {
     *graph = stream->capture;
     stream->capture = nullptr;
+    for (cudaStream_t follower : stream->followers)
+        follower->capture = nullptr;
+    stream->followers.clear();
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned) {
+    *event = new CUevent_st();
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+    event->stream = stream;
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
+    if (event->stream && event->stream->capture && !stream->capture) {
+        stream->capture = event->stream->capture;
+        event->stream->followers.push_back(stream);
+    }
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+    delete event;
     return cudaSuccess;
 }
 
@@ -179,11 +216,10 @@ const char *cudaGetErrorString(cudaError_t error) {
         return cudaSuccess;                                                                        \
     }
 SUCCEEDS(cudaGetLastError())
+SUCCEEDS(cudaHostRegister(void *, size_t, unsigned))
+SUCCEEDS(cudaHostUnregister(void *))
 SUCCEEDS(cudaStreamSynchronize(cudaStream_t))
-SUCCEEDS(cudaStreamWaitEvent(cudaStream_t, cudaEvent_t, unsigned))
-SUCCEEDS(cudaEventCreateWithFlags(cudaEvent_t *, unsigned))
-SUCCEEDS(cudaEventRecord(cudaEvent_t, cudaStream_t))
+SUCCEEDS(cudaStreamQuery(cudaStream_t))
 SUCCEEDS(cudaEventSynchronize(cudaEvent_t))
-SUCCEEDS(cudaEventDestroy(cudaEvent_t))
 SUCCEEDS(cudaFuncSetAttribute(const void *, cudaFuncAttribute, int))
 SUCCEEDS(cudaOccupancyMaxPotentialClusterSize(int *, const void *, const cudaLaunchConfig_t *))
