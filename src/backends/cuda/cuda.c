@@ -165,6 +165,7 @@ static enum status open_gpu(struct cuda_backend *cuda, const struct cuda_profile
     struct cudaDeviceProp properties;
     TRY(find_gpu(&cuda->backend, &properties, error));
     cuda->gpu.sm_count = properties.multiProcessorCount;
+    cuda->gpu.l2_bytes = properties.l2CacheSize;
     cuda->gpu.shared_bytes = (int)properties.sharedMemPerBlockOptin;
     cuda->gpu.sm_shared_bytes = (int)properties.sharedMemPerMultiprocessor;
     memcpy(cuda->gpu.grid_limits, properties.maxGridSize, sizeof cuda->gpu.grid_limits);

@@ -56,7 +56,8 @@ static bool is_compact(const struct layout *layout) {
 static struct layout choose_layout(const struct gpu *gpu, struct encoding encoding) {
     struct layout native = encoding_native_layout(encoding);
     bool compact = !gpu->expands_scales && is_compact(&native);
-    return native.codebook || native.fp8 || (compact && (native.row_scale || native.zero_points))
+    return native.codebook || native.fp8 || native.bits == 1 ||
+                   (compact && (native.row_scale || native.zero_points))
                ? native
                : encoding_layout(encoding);
 }
@@ -64,6 +65,8 @@ static struct layout choose_layout(const struct gpu *gpu, struct encoding encodi
 static int code_of(const struct layout *layout) {
     if (layout->codebook)
         return layout->codebook->width == 8 ? CODE_OCTETS : CODE_QUARTETS;
+    if (layout->bits == 1)
+        return CODE_SIGNS;
     return layout->fp8 ? CODE_FP8 : layout->table ? CODE_TABLE : layout->bits;
 }
 
@@ -111,7 +114,7 @@ struct format cuda_format(const struct gpu *gpu, struct encoding encoding) {
                             .terms = 1,
                             .group_shift = MIN(layout.group, TILE_COLUMNS) / 32,
                             .has_offsets = layout.has_offsets};
-    uint32_t zero = layout.table ? TABLE_BIAS : (uint32_t)layout.zero;
+    uint32_t zero = layout.table || layout.bits == 1 ? TABLE_BIAS : (uint32_t)layout.zero;
     format.offset_factor = layout.has_offsets
                                ? 0x3f803f80 // 1.0 twice; else minus the zero point, as a code
                                : 0x80008000 | zero | zero * odd_row_factor(format.code) << 16;
@@ -120,7 +123,7 @@ struct format cuda_format(const struct gpu *gpu, struct encoding encoding) {
     int scales_at = layout.bits * PLANE_BYTES, entries = 32 >> format.group_shift;
     if (layout.codebook) {
         format.offsets_at = scales_at = cuda_describe_vectors(layout.codebook, &format.vectors);
-    } else if (layout.fp8 || gpu->expands_scales || !is_compact(&layout)) {
+    } else if (layout.fp8 || (gpu->expands_scales && layout.bits > 1) || !is_compact(&layout)) {
         format.offsets_at = scales_at + (layout.has_offsets ? 4 * entries : 0);
         format.tile_bytes = format.offsets_at + 4 * entries;
         return format;
@@ -307,6 +310,9 @@ static void write_tile(const struct piece rows[2], int column, int bits, int pai
     switch (bits) {
     case 0:
         write_floats(rows, column, pair, tile);
+        break;
+    case 1:
+        write_codes(rows, column, 1, pair, tile);
         break;
     case 2:
         write_codes(rows, column, 2, pair, tile);

@@ -9,11 +9,12 @@
 // What the driver adds to each block's shared memory from sm_80 on, and the unit of its allocation.
 enum { RESERVED_SHARED_BYTES = 1024, SHARED_STEP = 256 };
 
-// From the table of compute capabilities in NVIDIA's programming guide.
-static const struct cuda_profile profiles[] = {{"sm75", 75, 64, 64, 1024, 16},
-                                               {"sm86", 80, 100, 99, 1536, 16},
-                                               {"sm89", 80, 100, 99, 1536, 24},
-                                               {"sm120", 90, 100, 99, 1536, 24}};
+// From the table of compute capabilities in NVIDIA's programming guide. The L2 cache is that of
+// each generation's largest GeForce.
+static const struct cuda_profile profiles[] = {{"sm75", 75, 64, 64, 1024, 16, 5},
+                                               {"sm86", 80, 100, 99, 1536, 16, 6},
+                                               {"sm89", 80, 100, 99, 1536, 24, 72},
+                                               {"sm120", 90, 100, 99, 1536, 24, 96}};
 
 cuda_opener cuda_open_code_75, cuda_open_code_80, cuda_open_code_90;
 
@@ -51,6 +52,7 @@ enum status cuda_profile_limit(const struct cuda_profile *profile, struct gpu *g
     gpu->real_shared_bytes = gpu->sm_shared_bytes;
     gpu->sm_shared_bytes = profile->sm_shared_kib << 10;
     gpu->shared_bytes = profile->block_shared_kib << 10;
+    gpu->l2_bytes = MIN(gpu->l2_bytes, profile->l2_mib << 20);
     gpu->profile_threads = profile->sm_threads;
     gpu->profile_blocks = profile->sm_blocks;
     return STATUS_OK;

@@ -8,7 +8,7 @@
 struct cuda_profile {
     const char *name;
     int code; // the virtual architecture whose kernels the card runs
-    int sm_shared_kib, block_shared_kib, sm_threads, sm_blocks;
+    int sm_shared_kib, block_shared_kib, sm_threads, sm_blocks, l2_mib;
 };
 
 // Opens the GPU with the kernels that this copy of the back end was linked with. `profile` may be

@@ -50,6 +50,8 @@ struct recorder {
     struct row_gate_job gate;
     int route_launch; // how many launches there were after the last route
     bool prefetching; // experts, on another stream
+    int prefetched_matrix;
+    size_t prefetched_bytes; // of that
 };
 
 float *recorder_floats(const struct recorder *recorder, int value);
@@ -69,6 +71,8 @@ bool recorder_fuse(struct recorder *recorder, int last, struct single_job *job);
 // One row's scores in a router, after a norm of the value `in`.
 void cuda_record_scores(struct recorder *recorder, const struct op_route *route, int in,
                         const struct op_norm *norm, float *scores);
+// What the product of one row that comes before the op `next` should prefetch.
+struct prefetch recorder_prefetch(struct recorder *recorder, const struct op *next);
 
 // Each of these returns how many ops it recorded: more than 1 if it fused them.
 int cuda_record_linear(struct recorder *recorder, const struct op *op);

@@ -261,8 +261,10 @@ int cuda_record_linear(struct recorder *recorder, const struct op *op) {
             job->in =
                 convert_input(recorder, op, &product, (struct convert_job){.rows = job->rows});
     }
-    if (product.kernel == KERNEL_SINGLE)
+    if (product.kernel == KERNEL_SINGLE) {
         product.job.choose = recorder->choose;
+        product.job.prefetch = recorder_prefetch(recorder, op + count);
+    }
     launch_product(recorder, &product);
     if (product.job.choose.rows)
         end_route(recorder);

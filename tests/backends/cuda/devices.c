@@ -143,7 +143,7 @@ static void experts_get_ordinary_memory_once_no_more_can_be_pinned(void **state)
 // As docs/gpu.md lists them.
 static double allowed_growth(struct encoding encoding) {
     struct layout layout = encoding_native_layout(encoding);
-    if (layout.bits == 2 || layout.bits == 1) {
+    if (layout.bits == 2) {
         double bits = 8.0 * (double)encoding_row_bytes(encoding, PLANE_DATA, 256) / 256;
         if (!layout.has_offsets && bits < 2.125)
             return 2.126 / bits;

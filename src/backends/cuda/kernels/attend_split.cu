@@ -238,16 +238,21 @@ __global__ void __maxnreg__(SHARING_REGISTERS)
     if (job.sinks)
         prefetch_line(job.sinks + first_head);
     prefetch_parameters(job);
+    int head = plane < 0 ? first_head + warp : kv_head;
+    bool transforms = warp < head_count || (owns && job.stores);
+    auto own_head =
+        (const float *)kept(transforms ? (uintptr_t)head_address(mine, blockIdx.z, head) : 0);
     link.wait();
+    if constexpr (Form::PLAIN)
+        fragment.load(mine, own_head);
 
     uint16_t *place = space.queries + warp * space.STRIDE;
     if (plane >= 0)
         place =
             own_index < POSITIONS ? keys + (plane * POSITIONS + own_index) * space.STRIDE : nullptr;
-    int head = plane < 0 ? first_head + warp : kv_head;
-    if (warp < head_count || (owns && job.stores)) {
+    if (transforms) {
         if constexpr (Form::PLAIN) {
-            fragment.transform(mine, blockIdx.z, head, place, cached);
+            fragment.transform(mine, place, cached);
         } else {
             const head_octets<Form> octets(mine, cache.value_size, blockIdx.z, row.index, head);
             if (plane < 0)
@@ -320,15 +325,16 @@ constexpr int RUN_LIMIT = DIVIDE_UP(SPLIT_LIMIT, MERGE_RUN), STORE_WARPS = 8;
 // A warp for each run of splits.
 __global__ void __launch_bounds__(32 * RUN_LIMIT, 2)
     merge_kernel(PARAMETER merge_job job, PARAMETER pdl_link link) {
-    merged_splits *runs = (merged_splits *)shared_memory(); // [warps][32], but for the first
+    auto *runs = (merged_splits<8> *)shared_memory(); // [warps][32], but for the first
     link.start();
     int row = blockIdx.x, lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     int count = row_splits(job.cache, job.splits, job.cache.batch[row]).count;
     int width = job.splits.heads * job.cache.value_size, column = 8 * (blockIdx.y * 32 + lane);
+    const split_columns<8> columns(job, row, column);
     link.wait();
-    merged_splits merged = {};
+    merged_splits<8> merged = {};
     if (column < width && warp * MERGE_RUN < count)
-        merged = merge_run(job, row, column, warp * MERGE_RUN, count);
+        merged = columns.merge_run(job, warp * MERGE_RUN, count);
     if (warp)
         runs[threadIdx.x - 32] = merged;
     __syncthreads();
@@ -361,7 +367,8 @@ __global__ void store_kernel(PARAMETER store_job job, PARAMETER pdl_link link) {
         fragment.prepare(heads, place.index);
         uint16_t *out = query ? query : pages.plain.at(place.position);
         link.wait();
-        fragment.transform(heads, row, head, out, nullptr);
+        fragment.load(heads, head_address(heads, row, head));
+        fragment.transform(heads, out, nullptr);
     } else {
         link.wait();
         const head_octets<Form> octets(heads, job.cache.value_size, row, place.index, head);
@@ -399,7 +406,7 @@ void cuda_launch_attend(launcher *launcher, const attend_job *job) {
 void cuda_launch_merge(launcher *launcher, const merge_job *job) {
     dim3 grid(job->rows, DIVIDE_UP(job->splits.heads * job->cache.value_size, 8 * 32));
     int threads = 32 * DIVIDE_UP(job->splits.capacity, MERGE_RUN);
-    launch(launcher, merge_kernel, grid, threads, (threads - 32) * (int)sizeof(merged_splits),
+    launch(launcher, merge_kernel, grid, threads, (threads - 32) * (int)sizeof(merged_splits<8>),
            *job);
 }
 

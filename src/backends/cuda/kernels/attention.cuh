@@ -10,10 +10,14 @@ constexpr float NO_SCORE = -1e30f;
 // Scores are kept as powers of two.
 constexpr float LOG2_E = 1.44269504f;
 
+DEVICE const float *head_address(const heads &heads, int row, int head) {
+    return heads.in + ((size_t)row * heads.count + head) * heads.size;
+}
+
 // One lane's part of a head that a warp transforms: up to PAIRS pairs of elements, half a head
 // apart, as RoPE pairs them.
 template <int PAIRS> struct head_fragment {
-    float2 weights[PAIRS], cos_sin[PAIRS];
+    float2 weights[PAIRS], cos_sin[PAIRS], x[PAIRS];
 
     // Loads the norm's weights and the rotations. May run before the PDL wait.
     __device__ __forceinline__ void prepare(const heads &heads, int batch_row) {
@@ -30,17 +34,19 @@ template <int PAIRS> struct head_fragment {
         }
     }
 
-    // Applies the norm and RoPE, and writes float16 to `out` and `copy`; either may be NULL.
-    __device__ __forceinline__ void transform(const heads &heads, int row, int head, uint16_t *out,
-                                              uint16_t *copy) const {
+    __device__ __forceinline__ void load(const heads &heads, const float *head) {
         int half = heads.size / 2;
-        const float *in = heads.in + ((size_t)row * heads.count + head) * heads.size;
-        float2 x[PAIRS];
 #pragma unroll
         for (int p = 0; p < PAIRS; p++) {
             int i = 32 * p + threadIdx.x % 32;
-            x[p] = i < half ? make_float2(in[i], in[half + i]) : make_float2(0, 0);
+            x[p] = head && i < half ? make_float2(head[i], head[half + i]) : make_float2(0, 0);
         }
+    }
+
+    // Applies the norm and RoPE, and writes float16 to `out` and `copy`; either may be NULL.
+    __device__ __forceinline__ void transform(const heads &heads, uint16_t *out,
+                                              uint16_t *copy) const {
+        int half = heads.size / 2;
         float inverse = 1;
         if (heads.normalise) {
             float squares = 0;
@@ -150,63 +156,79 @@ struct row_splits {
 // bits. It is 9 because an unaligned sliding window of 8 tiles touches 9.
 constexpr int MERGE_RUN = 9;
 
-// The online softmax state of eight columns of a row, over the splits merged so far.
-struct merged_splits {
-    float maximum, total, sums[8];
+// The online softmax state of some columns of a row, over the splits merged so far.
+template <int COLUMNS> struct merged_splits {
+    float maximum, total, sums[COLUMNS];
 
     __device__ __forceinline__ void merge(const merged_splits &next) {
         float rescale = fast_exp2(fminf(maximum - next.maximum, 0)),
               weight = fast_exp2(fminf(next.maximum - maximum, 0));
 #pragma unroll
-        for (int k = 0; k < 8; k++)
+        for (int k = 0; k < COLUMNS; k++)
             sums[k] = fmaf(sums[k], rescale, weight * next.sums[k]);
         total = fmaf(total, rescale, weight * next.total);
         maximum = fmaxf(maximum, next.maximum);
     }
 
-    __device__ __forceinline__ void finish(float (&means)[8]) const {
+    __device__ __forceinline__ void finish(float (&means)[COLUMNS]) const {
         float inverse = __fdividef(1, total);
 #pragma unroll
-        for (int k = 0; k < 8; k++)
+        for (int k = 0; k < COLUMNS; k++)
             means[k] = sums[k] * inverse;
     }
 };
 
-// Merges the run that starts at split `first`, of `count` splits in all.
-DEVICE merged_splits merge_run(const merge_job &job, int row, int column, int first, int count) {
-    const splits &splits = job.splits;
-    int width = splits.heads * job.cache.value_size;
-    int head = (int)__fdividef((float)(column + 4), (float)job.cache.value_size);
-    size_t split = (size_t)row * splits.capacity + first;
-    const uint16_t *means = splits.means + split * width + column;
-    const float *log_sums = splits.log_sums + split * splits.heads + head;
-    uint4 halves[MERGE_RUN] = {};
-    float logs[MERGE_RUN] = {};
-#pragma unroll
-    for (int i = 0; i < MERGE_RUN; i++, means += width, log_sums += splits.heads) {
-        if (first + i == count)
-            break;
-        halves[i] = *(const uint4 *)means, logs[i] = *log_sums;
+// Where some columns of a row are in its splits. It may be worked out before the PDL wait.
+template <int COLUMNS> struct split_columns {
+    struct alignas(2 * COLUMNS) halves {
+        uint32_t pairs[COLUMNS / 2];
+    };
+    const uint16_t *means;
+    const float *log_sums;
+
+    __device__ __forceinline__ split_columns(const merge_job &job, int row, int column) {
+        const splits &splits = job.splits;
+        int head = (int)__fdividef((float)(column + COLUMNS / 2), (float)job.cache.value_size);
+        size_t first = (size_t)row * splits.capacity * splits.heads;
+        means = splits.means + first * job.cache.value_size + column;
+        log_sums = splits.log_sums + first + head;
     }
-    merged_splits run = {NO_SCORE};
+
+    // Merges the run that starts at split `first`, of `count` splits in all.
+    __device__ __forceinline__ merged_splits<COLUMNS> merge_run(const merge_job &job, int first,
+                                                                int count) const {
+        int heads = job.splits.heads, width = heads * job.cache.value_size;
+        halves parts[MERGE_RUN];
+        float logs[MERGE_RUN];
 #pragma unroll
-    for (int i = 0; i < MERGE_RUN; i++)
-        run.maximum = fmaxf(run.maximum, first + i < count ? logs[i] : NO_SCORE);
+        for (int i = 0; i < MERGE_RUN; i++)
+            logs[i] = NO_SCORE;
 #pragma unroll
-    for (int i = 0; i < MERGE_RUN; i++) {
-        if (first + i == count)
-            break;
-        float weight = fast_exp2(logs[i] - run.maximum);
-        const uint32_t pairs[4] = {halves[i].x, halves[i].y, halves[i].z, halves[i].w};
-#pragma unroll
-        for (int k = 0; k < 8; k++) {
-            float2 two = unpack_f16(pairs[k / 2]);
-            run.sums[k] = fmaf(weight, k % 2 ? two.y : two.x, run.sums[k]);
+        for (int i = 0; i < MERGE_RUN; i++) {
+            if (i && first + i == count)
+                break;
+            parts[i] = *(const halves *)(means + (first + i) * width);
+            logs[i] = log_sums[(first + i) * heads];
         }
-        run.total += weight;
+        merged_splits<COLUMNS> run = {NO_SCORE};
+#pragma unroll
+        for (float log : logs)
+            run.maximum = fmaxf(run.maximum, log);
+#pragma unroll
+        for (int i = 0; i < MERGE_RUN; i++) {
+            if (i && first + i == count)
+                break;
+            float weight = fast_exp2(logs[i] - run.maximum);
+#pragma unroll
+            for (int k = 0; k < COLUMNS; k++) {
+                float2 two = unpack_f16(parts[i].pairs[k / 2]);
+                run.sums[k] = fmaf(weight, k % 2 ? two.y : two.x, run.sums[k]);
+            }
+            run.total += weight;
+        }
+        return run;
     }
-    return run;
-}
+};
 
 DEVICE void store_attention_pair(const attention_output &output, int row, int column, int width,
                                  float first, float second) {

@@ -1,23 +1,48 @@
 // Consecutive RMS norms of one row, fused. Both the chain kernel and the product for one row use
-// this code with the same number of threads, so that both give the same bits.
+// this code with the same warps, so that both give the same bits.
 #ifndef QUERN_BACKENDS_CUDA_KERNELS_CHAIN_CUH
 #define QUERN_BACKENDS_CUDA_KERNELS_CHAIN_CUH
 
 #include "backends/cuda/kernels/common.cuh"
 
-constexpr int CHAIN_THREADS = 256, CHAIN_STRIDE = 4 * CHAIN_THREADS;
+// A quad is four adjacent columns. A warp takes two or three runs of a quad for each lane.
+constexpr int CHAIN_WARP_LIMIT = 16, QUAD_RUN = 4 * 32;
 
-DEVICE float chain_sum(float value, int step) {
-    __shared__ float4 sums[CHAIN_LIMIT][2];
-    value = warp_sum(value);
-    if (threadIdx.x % 32 == 0)
-        ((float *)sums[step])[threadIdx.x / 32] = value;
-    sync_threads<CHAIN_THREADS>(1);
-    float4 a = sums[step][0], b = sums[step][1];
-    return ((a.x + a.y) + (a.z + a.w)) + ((b.x + b.y) + (b.z + b.w));
+template <int QUADS> SHARED_CODE int chain_threads(int width) {
+    return 32 * DIVIDE_UP(width, QUADS * QUAD_RUN);
 }
 
-// A thread's part of a row: QUADS runs of four columns, CHAIN_STRIDE apart.
+// Calls `use` with how many quads a thread has, as a constant.
+#pragma nv_exec_check_disable
+template <class Use> SHARED_CODE void with_quads(int width, Use use) {
+    static_assert(3 * CHAIN_WARP_LIMIT * QUAD_RUN == CHAIN_WIDTH_LIMIT);
+    if (width <= 2 * CHAIN_WARP_LIMIT * QUAD_RUN)
+        use(constant<2>());
+    else
+        use(constant<3>());
+}
+
+// One sum over the block's first `threads`, in shared memory.
+struct alignas(16) block_sum {
+    float warps[CHAIN_WARP_LIMIT];
+
+    // May run before the PDL wait.
+    __device__ __forceinline__ void open(int threads) {
+        if (threadIdx.x < CHAIN_WARP_LIMIT && 32 * (int)threadIdx.x >= threads)
+            warps[threadIdx.x] = 0;
+    }
+
+    __device__ __forceinline__ float add(float value, int threads) {
+        value = warp_sum(value);
+        if (threadIdx.x % 32 == 0)
+            warps[threadIdx.x / 32] = value;
+        sync_threads(1, threads);
+        float4 four = ((const float4 *)warps)[threadIdx.x % (CHAIN_WARP_LIMIT / 4)];
+        return warp_sum<CHAIN_WARP_LIMIT / 4>((four.x + four.y) + (four.z + four.w));
+    }
+};
+
+// A thread's part of a row.
 template <int QUADS> struct row_fragment {
     float4 quads[QUADS];
 
@@ -26,95 +51,81 @@ template <int QUADS> struct row_fragment {
                                          float otherwise) {
 #pragma unroll
         for (int q = 0; q < QUADS; q++)
-            quads[q] = row && q * CHAIN_STRIDE < left
-                           ? *(const float4 *)(row + first + q * CHAIN_STRIDE)
+            quads[q] = row && q * QUAD_RUN < left
+                           ? *(const float4 *)(row + first + q * QUAD_RUN)
                            : make_float4(otherwise, otherwise, otherwise, otherwise);
+    }
+
+    // Calls `use(columns from the first, quad)` for the quads that are within the row.
+    template <class Use> __device__ __forceinline__ void each(int left, Use use) const {
+#pragma unroll
+        for (int q = 0; q < QUADS; q++)
+            if (q * QUAD_RUN < left)
+                use(q * QUAD_RUN, quads[q]);
     }
 };
 
-// Does the PDL wait and runs the chain. Then calls `use(column, quad)` for this thread's part of
-// the final result.
+// Does the PDL wait and runs the chain, on the block's first `chain_threads`. Then calls
+// `use(column, quad)` for this thread's part of the final result.
 template <int QUADS, bool TILED, class Use>
 DEVICE void chain_steps(const chain_job &chain, const pdl_link &link, int row, bool stores,
                         Use use) {
-    // Where registers allow, weights are loaded two steps before they are needed.
-    constexpr bool EARLY = QUADS <= 3;
-    int column = 4 * threadIdx.x, left = chain.width - column;
+    // As far as registers allow, weights are loaded this many steps before they are needed.
+    constexpr int AHEAD = QUADS == 2 ? 2 : 1;
+    __shared__ block_sum sums[CHAIN_LIMIT];
+    int threads = chain_threads<QUADS>(chain.width);
+    unsigned column = threadIdx.x / 32 * QUADS * QUAD_RUN + threadIdx.x % 32 * 4;
+    int left = chain.width - column;
     size_t first = (size_t)row * chain.width + column;
-    float inverse_width = __fdividef(1, (float)chain.width);
-    auto weights_of = [&](int s) { return s < chain.count ? chain.steps[s].weight : nullptr; };
-    row_fragment<QUADS> x = {}, weights, next_weights, addends;
-#pragma unroll 1
-    for (int s = EARLY ? 2 : 0; s < chain.count; s++)
-        if (weights_of(s) && 32 * threadIdx.x < chain.width)
-            prefetch_line(weights_of(s) + 32 * threadIdx.x);
-    if (EARLY) {
-        weights.load(weights_of(0), column, left, 1);
-        next_weights.load(weights_of(1), column, left, 1);
+    float inverse_width = kept(__fdividef(1, (float)chain.width));
+    row_fragment<QUADS> x = {}, weights[AHEAD], addends;
+#pragma unroll
+    for (int s = 0; s < CHAIN_LIMIT; s++) {
+        const float *weight = s < chain.count ? chain.steps[s].weight : nullptr;
+        if (s < AHEAD)
+            weights[s].load(weight, column, left, 1);
+        else if (weight && 32 * (int)threadIdx.x < chain.width)
+            prefetch_line(weight + 32 * threadIdx.x);
+        sums[s].open(threads);
     }
     link.wait();
-#pragma unroll 1
-    for (int s = 0; s < chain.count; s++) {
+    // Unrolled, a step's parameters are operands and need no loads.
+#pragma unroll
+    for (int s = 0; s < CHAIN_LIMIT; s++) {
+        if (s && s == chain.count)
+            break;
         const norm_step &step = chain.steps[s];
-        if (step.adds_previous)
+        if (s && step.adds_previous)
             addends = x;
-        if (step.in)
+        if (!s || step.in)
             x.load(step.in, first, left, 0);
-        if (!step.adds_previous)
+        if (!s || !step.adds_previous)
             addends.load(step.addend, first, left, 0);
-        float *out = stores ? step.out : nullptr;
-        uint16_t *operand = stores ? step.operand : nullptr;
+        __syncwarp(); // or the compiler would put some of these loads after the wait for others
         float squares = 0;
 #pragma unroll
         for (const float4 &v : x.quads)
             squares += fmaf(v.x, v.x, v.y * v.y) + fmaf(v.z, v.z, v.w * v.w);
-        float inverse = rsqrtf(fmaf(chain_sum(squares, s), inverse_width, step.epsilon));
-        if (!EARLY)
-            weights.load(step.weight, column, left, 1);
+        float inverse = rsqrtf(fmaf(sums[s].add(squares, threads), inverse_width, step.epsilon));
 #pragma unroll
         for (int q = 0; q < QUADS; q++) {
-            float4 &v = x.quads[q], &w = weights.quads[q], &a = addends.quads[q];
+            float4 &v = x.quads[q], &w = weights[s % AHEAD].quads[q], &a = addends.quads[q];
             v = make_float4(step.scale * fmaf(w.x, v.x * inverse, a.x),
                             step.scale * fmaf(w.y, v.y * inverse, a.y),
                             step.scale * fmaf(w.z, v.z * inverse, a.z),
                             step.scale * fmaf(w.w, v.w * inverse, a.w));
         }
-        if (out) {
-#pragma unroll
-            for (int q = 0; q < QUADS; q++)
-                if (q * CHAIN_STRIDE < left)
-                    *(float4 *)(out + first + q * CHAIN_STRIDE) = x.quads[q];
-        }
-        if (operand) {
-#pragma unroll
-            for (int q = 0; q < QUADS; q++)
-                if (q * CHAIN_STRIDE < left)
-                    store_operand_quad(operand, row, column + q * CHAIN_STRIDE, chain.width,
-                                       TILED && chain.tiled, x.quads[q]);
-        }
-        if (EARLY && s + 1 < chain.count) {
-            weights = next_weights;
-            if (s + 2 < chain.count)
-                next_weights.load(chain.steps[s + 2].weight, column, left, 1);
-        }
+        if (s + AHEAD < CHAIN_LIMIT && s + AHEAD < chain.count)
+            weights[s % AHEAD].load(chain.steps[(s + AHEAD) % CHAIN_LIMIT].weight, column, left, 1);
+        if (stores && step.out)
+            x.each(left, [&](int at, float4 quad) { *(float4 *)(step.out + first + at) = quad; });
+        if (stores && step.operand)
+            x.each(left, [&](int at, float4 quad) {
+                store_operand_quad(step.operand, row, column + at, chain.width,
+                                   TILED && chain.tiled, quad);
+            });
     }
-#pragma unroll
-    for (int q = 0; q < QUADS; q++)
-        if (q * CHAIN_STRIDE < left)
-            use(column + q * CHAIN_STRIDE, x.quads[q]);
-}
-
-// Calls `use` with how many quads a thread has, as a constant.
-#pragma nv_exec_check_disable
-template <class Use> SHARED_CODE void with_quads(int width, Use use) {
-    if (width <= CHAIN_STRIDE)
-        use(constant<1>());
-    else if (width <= 2 * CHAIN_STRIDE)
-        use(constant<2>());
-    else if (width <= 3 * CHAIN_STRIDE)
-        use(constant<3>());
-    else
-        use(constant<CHAIN_WIDTH_LIMIT / CHAIN_STRIDE>());
+    x.each(left, [&](int at, float4 quad) { use(column + at, quad); });
 }
 
 #endif

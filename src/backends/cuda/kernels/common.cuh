@@ -47,12 +47,15 @@ struct pdl_link {
             start_next_kernel();
     }
 
+    // The branch comes first, since the compiler moves a wait ahead of all else between branches.
     __device__ void wait() const {
+        if (stamp_at && (threadIdx.x | blockIdx.x | blockIdx.y | blockIdx.z) == 0) {
+            wait_for_previous_kernel();
+            *stamp_at = {device_nanoseconds(), op};
+        }
         wait_for_previous_kernel();
         if (fence)
             start_next_kernel();
-        if (stamp_at && (threadIdx.x | blockIdx.x | blockIdx.y | blockIdx.z) == 0)
-            *stamp_at = {device_nanoseconds(), op};
     }
 
     __device__ void start_and_wait() const {
@@ -96,14 +99,20 @@ static void launch(launcher *to, void (*kernel)(Job, pdl_link), dim3 grid, int t
         to->error = cudaLaunchKernelEx(&config, kernel, job, link);
 }
 
-DEVICE float warp_sum(float value) {
+// The same value, but one that the compiler must keep in a register. It would rather work it out
+// again after the PDL wait, or in each turn of a loop. A whole warp calls it.
+template <class Type> DEVICE Type kept(Type value) {
+    return __shfl_sync(ALL_LANES, value, threadIdx.x % 32);
+}
+
+// Over each run of LANES lanes.
+template <int LANES = 32> DEVICE float warp_sum(float value) {
 #pragma unroll
-    for (int distance = 16; distance; distance /= 2)
+    for (int distance = LANES / 2; distance; distance /= 2)
         value += __shfl_xor_sync(ALL_LANES, value, distance);
     return value;
 }
 
-// Over each run of LANES lanes.
 template <int LANES = 32> DEVICE float warp_max(float value) {
 #pragma unroll
     for (int distance = LANES / 2; distance; distance /= 2)

@@ -4,14 +4,17 @@
 
 namespace {
 
-constexpr int THREADS = CHAIN_THREADS, WARPS = THREADS / 32, HEAD_LIMIT = 128;
+constexpr int THREADS = 256, WARPS = THREADS / 32, HEAD_LIMIT = 128;
 
 // A team takes one span: a warp if that is a head, or else the block. Each thread keeps its first
 // HELD elements in registers, which are all unless the span is very long.
 template <int TEAM, int HELD>
 __global__ void __launch_bounds__(THREADS)
     gated_norm_kernel(PARAMETER gated_norm_job job, PARAMETER pdl_link link) {
+    __shared__ block_sum sum;
     link.start();
+    if (TEAM > 32)
+        sum.open(THREADS);
     int spans = job.width / job.span, index = (blockIdx.x * THREADS + threadIdx.x) / TEAM;
     int row = index / spans, start = index % spans * job.span, own = threadIdx.x % TEAM;
     float weights[HELD], held[HELD], gates[HELD], squares = 0;
@@ -47,7 +50,7 @@ __global__ void __launch_bounds__(THREADS)
         measure(own + TEAM * k < job.span ? held[k] : 0, gates[k] = factor(gates[k]));
     for (int i = own + TEAM * HELD; i < job.span; i += TEAM)
         measure(in[i], factor(gate_at(i)));
-    squares = TEAM == 32 ? warp_sum(squares) : chain_sum(squares, 0);
+    squares = TEAM == 32 ? warp_sum(squares) : sum.add(squares, THREADS);
     float inverse = rsqrtf(squares / (float)job.span + job.epsilon);
 #pragma unroll
     for (int k = 0; k < HELD; k++)

@@ -22,7 +22,8 @@ struct gpu {
     int sm_count;
     int shared_bytes;    // the most that one block may have
     int sm_shared_bytes; // of all the blocks on an SM
-    int cluster_limit;   // blocks in a cluster, whatever their shared memory
+    int l2_bytes;
+    int cluster_limit; // blocks in a cluster, whatever their shared memory
     int grid_limits[3];
     bool bf16;       // and at least 99 KiB of shared memory: sm_80 and later
     bool overlaps;   // programmatic dependent launch (PDL) and TMA: sm_90 and later
@@ -77,12 +78,13 @@ enum { TILE_ROWS = 16, TILE_COLUMNS = 64 };
 // `format.code` is the number of bits in a weight, or CODE_TABLE for 4 bits that index a table.
 // CODE_COMPACT is added if the scales are those of `struct compact_scales`, and not a bf16 each.
 // CODE_OCTETS and CODE_QUARTETS are vector codes of 8 and 4 weights, and always compact. CODE_FP8
-// is arranged as 8 bits are, and never compact.
+// is arranged as 8 bits are, and never compact. CODE_SIGNS is one bit for -1 or 1, and compact.
 enum {
     CODE_TABLE = 1,
     CODE_OCTETS = 9,
     CODE_QUARTETS,
     CODE_FP8,
+    CODE_SIGNS,
     CODE_BF16 = 16,
     CODE_COMPACT = 32
 };
@@ -419,6 +421,12 @@ static inline bool cuda_warp_chooses(const struct choose_job *job) {
     return !job->sigmoid && !job->groups && job->experts <= WARP_EXPERT_LIMIT && job->used <= 32;
 }
 
+// Bytes to bring into the L2 cache. Both numbers are multiples of 256.
+struct prefetch {
+    const uint8_t *from;
+    int bytes;
+};
+
 // A product for one row of the batch. The chain of norms or the merge that makes its input may be
 // fused into it. `product.rows` is still above 1 for a `split` input, or for the row's experts.
 struct single_job {
@@ -428,6 +436,7 @@ struct single_job {
     // If its rows are not 0, the first block writes this route, unless that is NULL. A product of
     // experts then chooses them from the scores, and does not read `route`.
     struct choose_job choose;
+    struct prefetch prefetch;
     const float *route;
     bool route_ready;  // `route` or the scores may be read before the PDL wait
     bool split;        // as in convert_job

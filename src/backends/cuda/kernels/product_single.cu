@@ -1,18 +1,20 @@
-// The product for one row (GEMV). It is bound by latency: the wait for the previous kernel, and
-// then a short run of dependent instructions. So eight worker warps only make the input and
-// multiply, while helper warps prefetch weights into a ring buffer and prepare the epilogue.
+// The product for one row (GEMV). It is bound by latency: after the wait for the previous kernel,
+// every instruction counts. So all that can be is done before the wait: weights are copied into
+// shared memory, and addresses are worked out.
 #include "backends/cuda/kernels/attention.cuh"
+#include "backends/cuda/kernels/chain.cuh"
+#include "backends/cuda/kernels/choose.cuh"
 #include "backends/cuda/kernels/single_ring.cuh"
 
 namespace {
 
-// setmaxnreg moves registers from the helpers to the workers.
-[[maybe_unused]] constexpr int WORKER_REGISTERS = 88, HELPER_REGISTERS = 40;
-
 // With PDL, an SM should hold one block of this product and one of the next. Two blocks of the same
 // product on one SM would double its time. To rule that out, consecutive products alternate: one
-// claims over half of the SM's shared memory, and the next, by doubling its helpers, over half of
-// its registers. The driver and the barriers add 2 KiB to each claim.
+// claims over half of the SM's shared memory, and the next, with some spare warps, over half of
+// its registers. The driver and the static shared memory add 2 KiB to each claim.
+constexpr int REGISTERS = HAS_OVERLAP ? 56 : 64, SPARE_WARPS = 4;
+static_assert(WARPS >= CHAIN_WARP_LIMIT);
+
 int small_claim(const gpu &gpu) {
     return gpu.sm_shared_bytes / 2 - 3072;
 }
@@ -21,276 +23,323 @@ int large_claim(const gpu &gpu) {
     return small_claim(gpu) + 1536;
 }
 
-// Two tiles of bf16 for each warp. A smaller ring cannot saturate the memory bus, so a product with
-// a long input takes this much even if the next kernel then cannot share its SM.
+// A tile of bf16 for each warp. A smaller ring cannot saturate the memory bus, so a product with a
+// long input takes this much even if the next kernel then cannot share its SM.
 constexpr int LEAST_RING_BYTES = 32768;
 
-// The most tiles that a warp multiplies without a branch or a wait between them.
-SHARED_CODE constexpr int chunk_limit(int code) {
-    return code % CODE_COMPACT == 4 || code % CODE_COMPACT == CODE_E2M1 ? 6
-           : code == CODE_BF16                                          ? 2
-                                                                        : 3;
+// The epilogues of a block's first results wait in shared memory, since registers are scarce.
+constexpr int EARLY_EPILOGUES = 128;
+constexpr int STRIP_SUMS = TILE_ROWS * SLICE_LIMIT; // [rows][slices]
+
+DEVICE void chain_input(const single_job &job, const pdl_link &link, uint16_t *input) {
+    bool remainder = job.split && blockIdx.y, stores = blockIdx.x == gridDim.x - 1 && !blockIdx.y;
+    with_quads(job.chain.width, [&](auto quads) {
+        if ((int)threadIdx.x >= chain_threads<quads()>(job.chain.width))
+            return link.wait();
+        chain_steps<quads(), false>(job.chain, link, 0, stores, [&](int column, float4 x) {
+            if (remainder)
+                x = bf16_remainder(x);
+            *(uint2 *)(input + column) = make_uint2(pack_bf16(x.x, x.y), pack_bf16(x.z, x.w));
+        });
+    });
 }
 
-// Does the PDL wait, and leaves the input row in shared memory. Each block computes all of it: from
-// a fused chain of norms, from a fused merge of attention, or by a plain copy.
-DEVICE void make_input(const single_job &job, const pdl_link &link, uint16_t *input) {
+DEVICE void merge_input(const single_job &job, const pdl_link &link, uint16_t *input) {
     int width = job.product.tiles * TILE_COLUMNS;
-    if (job.chain.count) {
-        bool remainder = job.split && blockIdx.y,
-             stores = blockIdx.x == gridDim.x - 1 && !blockIdx.y;
-        with_quads(width, [&](auto quads) {
-            chain_steps<quads(), false>(job.chain, link, 0, stores, [&](int column, float4 x) {
-                if (remainder)
-                    x = bf16_remainder(x);
-                *(uint2 *)(input + column) = make_uint2(pack_bf16(x.x, x.y), pack_bf16(x.z, x.w));
-            });
-        });
-    } else if (job.merge.rows) {
-        int count = row_splits(job.merge.cache, job.merge.splits, *job.merge.cache.batch).count;
-        link.wait();
+    int count = kept(row_splits(job.merge.cache, job.merge.splits, *job.merge.cache.batch).count);
+    split_columns<4> columns(job.merge, 0, 4 * threadIdx.x);
+    link.wait();
 #pragma unroll 1
-        for (int column = 8 * threadIdx.x; column < width; column += 8 * WORKERS) {
-            merged_splits merged = {NO_SCORE};
+    for (int column = 4 * threadIdx.x; column < width;) {
+        merged_splits<4> merged = columns.merge_run(job.merge, 0, count);
 #pragma unroll 1
-            for (int first = 0; first < count; first += MERGE_RUN)
-                merged.merge(merge_run(job.merge, 0, column, first, count));
-            float x[8];
-            merged.finish(x);
-            *(uint4 *)(input + column) = make_uint4(pack_bf16(x[0], x[1]), pack_bf16(x[2], x[3]),
-                                                    pack_bf16(x[4], x[5]), pack_bf16(x[6], x[7]));
-        }
-    } else {
-        const uint16_t *in = job.product.in + (job.shares_input ? 0 : blockIdx.y * width);
-        link.wait();
-#pragma unroll 1
-        for (int column = 8 * threadIdx.x; column < width; column += 8 * WORKERS)
-            copy_async(input + column, in + column, true);
-        copy_commit();
-        copy_wait<0>();
+        for (int first = MERGE_RUN; first < count; first += MERGE_RUN)
+            merged.merge(columns.merge_run(job.merge, first, count));
+        float x[4];
+        merged.finish(x);
+        *(uint2 *)(input + column) = make_uint2(pack_bf16(x[0], x[1]), pack_bf16(x[2], x[3]));
+        if ((column += 4 * blockDim.x) < width)
+            columns = split_columns<4>(job.merge, 0, column);
     }
-    sync_threads<WORKERS>(1);
+}
+
+DEVICE void copy_input(const single_job &job, const pdl_link &link, uint16_t *input) {
+    int width = job.product.tiles * TILE_COLUMNS;
+    const uint16_t *in = job.product.in + (job.shares_input ? 0 : blockIdx.y * width);
+    link.wait();
+#pragma unroll 1
+    for (int column = 8 * threadIdx.x; column < width; column += 8 * blockDim.x)
+        copy_async(input + column, in + column, true);
+    copy_commit();
 }
 
 // Only the first two of an mma's 8 columns are used, one for each tile of a pair; the others may
 // hold anything. The tiles' steps are interleaved, to hide the latency of each mma.
 template <int CODE, int COUNT>
-DEVICE void add_tiles(const format &format, tile_run run, const uint16_t *columns, uint4 (&x)[2][2],
-                      float2 &sum) {
-    if constexpr (COUNT > 4) {
-        add_tiles<CODE, 3>(format, run, columns, x, sum);
-        add_tiles<CODE, COUNT - 3>(format,
-                                   {run.tiles + 3 * format.tile_bytes, run.headers, run.first + 3},
-                                   columns + 3 * TILE_COLUMNS, x, sum);
-    } else {
-        int lane = threadIdx.x % 32;
-        tile_fragment<CODE> fragments[COUNT];
-        uint32_t a[COUNT][4][4];
-        float sums[COUNT][4] = {};
+DEVICE void add_tiles(const format &format, int lane, tile_run &run, const uint16_t *&columns,
+                      uint4 (&x)[2], float2 &sum) {
+    tile_fragment<CODE> fragments[COUNT];
+    float sums[COUNT][4] = {};
 #pragma unroll
-        for (int i = 0; i < COUNT; i++, run.tiles += format.tile_bytes, columns += TILE_COLUMNS) {
-            fragments[i].load(format, run.tiles, run.header(format, i), lane);
-            const uint4 *halves = (const uint4 *)columns;
-            if (i % 2 == 0 && lane < (i + 1 < COUNT ? 8 : 4))
-                x[i / 2][0] = halves[0], x[i / 2][1] = halves[1];
+    for (int i = 0; i < COUNT; i++, run.tiles += format.tile_bytes, run.first++)
+        fragments[i].template load<true>(format, run.tiles, run.header(format, 0), lane,
+                                         (const uint32_t *)shared_memory());
+    if (lane < 4 * COUNT)
+        x[0] = ((const uint4 *)columns)[0], x[1] = ((const uint4 *)columns)[1];
+    columns += COUNT * TILE_COLUMNS;
+#pragma unroll
+    for (int step = 0; step < 4; step++) {
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) {
+            uint32_t a[4];
+            fragments[i].decode_step(format, step, a);
+            fragments[i].multiply_step(sums[i], a, x, step);
         }
-#pragma unroll
-        for (int step = 0; step < 4; step++) {
-#pragma unroll
-            for (int i = 0; i < COUNT; i++) {
-                fragments[i].decode_step(format, step, a[i][step]);
-                fragments[i].multiply_step(sums[i], a[i][step], x[i / 2], step);
-            }
-        }
-#pragma unroll
-        for (int i = 0; i < COUNT; i++)
-            sum.x += sums[i][i % 2], sum.y += sums[i][2 + i % 2];
     }
-}
-
-// Calls `use` with a count from LOW to HIGH as a constant, and not at all with 0.
-template <int LOW, int HIGH, class Use> DEVICE void with_count(int count, Use use) {
-    constexpr int MIDDLE = (LOW + HIGH) / 2;
-    if constexpr (LOW < HIGH)
-        count > MIDDLE ? with_count<MIDDLE + 1, HIGH>(count, use)
-                       : with_count<LOW, MIDDLE>(count, use);
-    else if constexpr (LOW > 0)
-        use(constant<LOW>());
+#pragma unroll
+    for (int i = 0; i < COUNT; i++)
+        sum.x += sums[i][i], sum.y += sums[i][2 + i];
 }
 
 // `input` and `sums` are at the lane's place in the first round.
-template <int CODE>
-DEVICE void sum_slices(const single_launch &launch, warp_work &work, weight_ring &ring,
-                       const uint16_t *input, float2 *sums) {
-    constexpr float SUM_SCALE = tile_fragment<CODE>::SUM_SCALE;
-    const product_job &product = launch.job.product;
-    uint4 x[2][2] = {};
+template <int CODE, class Ring>
+DEVICE void sum_slices(const single_launch &launch, const warp_work &work, Ring &ring, int lane,
+                       const uint16_t *input, float *sums) {
+    using fragment = tile_fragment<CODE>;
+    constexpr bool PAIRS = sizeof(fragment) <= 8 * sizeof(uint32_t); // fit the registers
+    const format &format = launch.job.product.format;
+    uint4 x[2] = {};
 #pragma unroll 1
-    for (int round = 0; round < work.rounds; round++, work.strip += work.teams) {
+    for (int round = 0; round < work.rounds; round++, sums += work.teams * STRIP_SUMS) {
         float2 sum = make_float2(0, 0);
+        const uint16_t *columns = input;
+        int first = 0;
 #pragma unroll 1
-        for (int chunk = 0, first = 0; chunk < launch.chunks; chunk++) {
-            const tile_run run = ring.acquire(launch, work, first);
-            with_count<0, chunk_limit(CODE)>(work.count(launch, first), [&](auto count) {
-                add_tiles<CODE, count()>(product.format, run, input + first * TILE_COLUMNS, x, sum);
-            });
-            ring.release(launch);
-            first += launch.chunk_tiles;
+        do {
+            tile_run run = ring.acquire(launch, work, first);
+            int count = min(launch.chunk_tiles, work.tiles - first);
+            first += count;
+            if constexpr (PAIRS) {
+#pragma unroll 1
+                for (; count >= 2; count -= 2)
+                    add_tiles<CODE, 2>(format, lane, run, columns, x, sum);
+                if (count)
+                    add_tiles<CODE, 1>(format, lane, run, columns, x, sum);
+            } else {
+#pragma unroll 1
+                for (; count; count--)
+                    add_tiles<CODE, 1>(format, lane, run, columns, x, sum);
+            }
+            ring.release(launch, work);
+        } while (first < work.tiles);
+        if (lane % 4 == 0) {
+            sums[0] = sum.x * fragment::SUM_SCALE;
+            sums[SLICE_LIMIT] = sum.y * fragment::SUM_SCALE;
         }
-        if (threadIdx.x % 4 == 0)
-            sums[round * WARPS * TILE_ROWS / 2] = make_float2(sum.x * SUM_SCALE, sum.y * SUM_SCALE);
     }
-}
-
-template <bool COMMON>
-DEVICE void multiply(const single_launch &launch, const pdl_link &link, int warp,
-                     block_barriers &barriers) {
-    int lane = threadIdx.x % 32;
-    uint16_t *input = (uint16_t *)shared_memory();
-    prefetch_parameters(launch);
-    warp_work work(launch, warp);
-    weight_ring ring(launch, warp, barriers);
-    make_input(launch.job, link, input);
-    float2 *sums = (float2 *)(shared_memory() + launch.sums_at) + warp * TILE_ROWS / 2 + lane / 4;
-    auto sum = [&](auto code) {
-        sum_slices<code()>(launch, work, ring,
-                           in_register(input + work.first_tile * TILE_COLUMNS + 16 * lane),
-                           in_register(sums));
-    };
-    int code = launch.job.product.format.code;
-    if (code == (COMMON ? 0 : CODE_COMPACT) + CODE_E2M1)
-        sum(constant<(COMMON ? 0 : CODE_COMPACT) + CODE_E2M1>());
-    else if constexpr (!COMMON)
-        with_rare_code(code, sum);
-    else if (code == CODE_BF16)
-        sum(constant<CODE_BF16>());
-    else
-        with_width<0>(code, sum);
 }
 
 DEVICE float add_slices(const float *sums, int shift) {
-    float slices[SLICE_LIMIT], sum = 0;
-#pragma unroll
-    for (int s = 0; s < SLICE_LIMIT; s++)
-        slices[s] = s < 1 << shift ? sums[s * TILE_ROWS] : 0;
-#pragma unroll
-    for (float slice : slices)
-        sum += slice;
-    return sum;
+    float4 low = ((const float4 *)sums)[0], high = ((const float4 *)sums)[1];
+    float one = 0 + low.x, four = one + low.y + low.z + low.w;
+    return shift == 3 ? four + high.x + high.y + high.z + high.w : shift == 2 ? four : one;
 }
 
-// The epilogue. Helpers load their first biases and addends while the workers still multiply.
-DEVICE void write_results(const single_launch &launch, const pdl_link &link, int expert,
-                          block_barriers &barriers) {
+DEVICE epilogue<1> prepare_epilogue(const single_launch &launch, unsigned element, int expert) {
     const product_job &product = launch.job.product;
-    int shift = slice_shift(product.tiles), elements = block_units(launch) * TILE_ROWS;
-    int helpers = blockDim.x - WORKERS, element = blockDim.x - 1 - threadIdx.x;
-#pragma unroll 1
-    do {
-        int strip = element / TILE_ROWS << product.gated, within = element % TILE_ROWS;
-        strip_place place = place_strip(product, block_first_strip(launch) + strip);
-        epilogue<1> result = {};
-        if (element < elements)
-            result = {product, place.part, (int)blockIdx.y, place.strip * TILE_ROWS + within,
-                      false,   expert};
-        // [strips][slices][TILE_ROWS]
-        const float *sums = in_register((float *)(shared_memory() + launch.sums_at) +
-                                        (strip * TILE_ROWS << shift) + within);
-        if (element < helpers)
-            link.wait();
-        result.load();
-        if (element < helpers)
-            await_sums(barriers);
-        if (element < elements)
-            result.write(product, {add_slices(sums, shift)},
-                         {product.gated ? add_slices(sums + (TILE_ROWS << shift), shift) : 0});
-        element += helpers;
-    } while (element < elements);
+    int strip = block_first_strip(launch) + (element / TILE_ROWS << product.gated);
+    strip_place place = place_strip(product, strip);
+    return {product,         place.part,
+            (int)blockIdx.y, place.strip * TILE_ROWS + (int)element % TILE_ROWS,
+            false,           expert};
 }
 
-// The instruction cache is cold at each launch, so the formats with plain scales, whose products
-// are the shortest, have a kernel without the others' code.
-template <bool COMMON>
-__global__ void __maxnreg__(SHARING_REGISTERS)
-    single_kernel(PARAMETER single_launch launch, PARAMETER pdl_link link) {
-    __shared__ block_barriers barriers;
-    link.start();
-    open_barriers(barriers);
-    int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
-    if (warp < WARPS) {
-#if HAS_WARPGROUPS
-        warpgroup_grow_registers<WORKER_REGISTERS>();
-#endif
-        multiply<COMMON>(launch, link, warp, barriers);
-        announce_sums(barriers);
-    } else {
-#if HAS_WARPGROUPS
-        warpgroup_shrink_registers<HELPER_REGISTERS>();
-#endif
-        int expert = find_expert(launch.job);
-        feed_ring<!COMMON>(launch, expert, threadIdx.x - WORKERS, barriers);
-        __syncwarp();
-        if (launch.job.choose.route && warp == WARPS + 1 && !(blockIdx.x | blockIdx.y)) {
-            wait_for_previous_kernel();
-            warp_choice(launch.job.choose, 0).write(launch.job.choose, 0);
-        }
-        write_results(launch, link, expert, barriers);
+// The block's expert, or 0 in another product. `chosen` is any free word of shared memory.
+DEVICE int find_expert(const single_job &job, int &chosen) {
+    if (!job.route)
+        return 0;
+    if (!job.route_ready)
+        wait_for_previous_kernel();
+    if (!job.choose.rows)
+        return (int)__ldcg(job.route + blockIdx.y);
+    if (threadIdx.x < 32) {
+        int expert = warp_choice(job.choose, 0).expert_at(blockIdx.y);
+        if (threadIdx.x == 0)
+            chosen = expert;
     }
+    __syncthreads();
+    return chosen;
+}
+
+DEVICE void prefetch_later_weights(const single_launch &launch, unsigned element) {
+    const prefetch &range = launch.job.prefetch;
+    int first = blockIdx.x * launch.prefetch_bytes;
+    int bytes = min(launch.prefetch_bytes, range.bytes - first);
+#if HAS_OVERLAP
+    if (element == 0 && bytes > 0)
+        bulk_prefetch(range.from + first, bytes);
+#else
+#pragma unroll 1
+    for (int at = 128 * element; at < bytes; at += 128 * blockDim.x)
+        prefetch_line(range.from + first + at);
+#endif
+}
+
+// Codes of one kind share a kernel. The commonest has its own, which needs no branch to its code.
+enum kind { KIND_4_BITS, KIND_COMMON, KIND_RARE };
+
+template <kind KIND, class Use> DEVICE void with_code_of_kind(int code, Use use) {
+    if constexpr (KIND == KIND_4_BITS)
+        use(constant<4>());
+    else if (constexpr int E2M1 = CODE_E2M1 + (KIND == KIND_RARE ? CODE_COMPACT : 0); code == E2M1)
+        use(constant<E2M1>());
+    else if constexpr (KIND == KIND_RARE)
+        with_rare_code(code, use);
+    else if (code == CODE_BF16)
+        use(constant<CODE_BF16>());
+    else
+        with_width<0>(code, use);
+}
+
+template <kind KIND>
+__global__ void __maxnreg__(REGISTERS)
+    single_kernel(PARAMETER single_launch launch, PARAMETER pdl_link link) {
+    link.start();
+    const single_job &job = launch.job;
+    const product_job &product = job.product;
+    int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), thread = kept(threadIdx.x);
+    unsigned lane = thread & 31;
+    float *sums = (float *)(shared_memory() + launch.sums_at);
+    int expert = find_expert(job, *(int *)sums);
+    const warp_work work(launch, warp);
+    weight_ring<KIND == KIND_RARE> ring(launch, work, job.route ? product.slots[expert] : nullptr,
+                                        warp);
+#pragma unroll 1
+    for (int stage = 0; stage < launch.stages; stage++)
+        ring.request(launch, work, stage);
+    if (warp < 4) // one on each scheduler
+        prefetch_parameters(launch);
+
+    // The last warps write the results, since they have least to do with the input.
+    unsigned elements = block_units(launch) * TILE_ROWS, element = blockDim.x - 1 - thread;
+    epilogue<1> *early = (epilogue<1> *)(shared_memory() + launch.epilogues_at) + element;
+    bool is_early = element < MIN(elements, EARLY_EPILOGUES);
+    expert = has_expert_biases(product) ? expert : 0;
+    if (is_early)
+        *early = prepare_epilogue(launch, element, expert);
+    if (KIND == KIND_RARE)
+        write_codebook_levels(product.format, (uint32_t *)shared_memory());
+    uint16_t *input = (uint16_t *)(shared_memory() + (KIND == KIND_RARE ? launch.input_at : 0));
+
+    // Each block makes the whole input, after the PDL wait.
+    if (job.chain.count)
+        chain_input(job, link, input);
+    else if (job.merge.rows)
+        merge_input(job, link, input);
+    else
+        copy_input(job, link, input);
+    if (job.choose.route && element < 32 && !(blockIdx.x | blockIdx.y))
+        warp_choice(job.choose, 0).write(job.choose, 0);
+    if (is_early)
+        early->load();
+    if (!job.chain.count && !job.merge.rows) // else, no need to wait for every stage
+        copy_wait<0>();
+    __syncthreads();
+    if (HAS_OVERLAP)
+        prefetch_later_weights(launch, element);
+    with_code_of_kind<KIND>(product.format.code, [&](auto code) {
+        sum_slices<code()>(launch, work, ring, lane,
+                           input + work.first_tile * TILE_COLUMNS + 16 * lane,
+                           sums + work.team * STRIP_SUMS + lane / 4 * 2 * SLICE_LIMIT + work.slice);
+    });
+
+    if (!HAS_OVERLAP) // only now has the bus time to spare
+        prefetch_later_weights(launch, element);
+    epilogue<1> result;
+    if (is_early) {
+        result = *early;
+    } else if (element < elements) {
+        result = prepare_epilogue(launch, element, expert);
+        result.load();
+    }
+    sums += (element / TILE_ROWS << product.gated) * STRIP_SUMS + element % TILE_ROWS * SLICE_LIMIT;
+    int shift = slice_shift(product.tiles);
+    __syncthreads();
+    if (element < elements)
+        result.write(product, {add_slices(sums, shift)},
+                     {product.gated ? add_slices(sums + STRIP_SUMS, shift) : 0});
+}
+
+constexpr int STRIP_BYTES = STRIP_SUMS * sizeof(float) + TILE_ROWS * sizeof(epilogue<1>);
+
+// How many strips a block has room for, beside its input and the least ring.
+int strip_room(const gpu &gpu, int tiles) {
+    int left = cuda_dynamic_shared_limit(&gpu) - tiles * TILE_COLUMNS * 2 - LEAST_RING_BYTES;
+    return MIN(left / STRIP_BYTES / 2 * 2, STRIP_LIMIT);
 }
 
 // At most one block for each SM, unless a block would have too many strips. The longest block sets
 // the time, so all are made that long, which leaves whole SMs free for the next kernels.
 int count_blocks(const gpu &gpu, const product_job &product) {
-    int blocks = MAX((gpu.overlaps ? 1 : 2) * gpu.sm_count / product.rows, 1);
-    int least = DIVIDE_UP(product.strips, STRIP_LIMIT), units = product.strips >> product.gated;
+    int blocks = MAX(gpu.sm_count / product.rows, 1), units = product.strips >> product.gated;
+    int least = DIVIDE_UP(product.strips, strip_room(gpu, product.tiles));
     if (least > blocks)
-        return ROUND_UP(least, 2 * blocks);
+        return MIN(ROUND_UP(least, 2 * blocks), units);
     return DIVIDE_UP(units, DIVIDE_UP(units, blocks));
 }
 
-// Returns the bytes of the ring.
-int lay_out_ring(const gpu &gpu, single_launch &launch, int rounds) {
+// Fits the rings for a block's slices into its `budget` of shared memory, if it can. Returns their
+// bytes.
+int lay_out_ring(const gpu &gpu, single_launch &launch, int slices, int budget) {
     const product_job &product = launch.job.product;
+    int warps = MIN(slices, WARPS), rounds = DIVIDE_UP(slices, WARPS);
     int tiles = DIVIDE_UP(product.tiles, 1 << slice_shift(product.tiles));
-    int tile_bytes = WARPS * staged_tile_bytes(product.format);
-    // Without TMA there is no ring, and nothing to shorten the chunks.
-    int room = gpu.overlaps ? MAX(small_claim(gpu) - launch.ring_at, LEAST_RING_BYTES) / tile_bytes
-                            : rounds * tiles;
-    int longest = MIN(chunk_limit(product.format.code), rounds * tiles <= room ? tiles : room / 2);
-    launch.chunks = DIVIDE_UP(tiles, longest);
-    launch.chunk_tiles = DIVIDE_UP(tiles, launch.chunks);
-    launch.stages = MIN(MIN(room / launch.chunk_tiles, rounds * launch.chunks), STAGE_LIMIT);
-    return launch.stages * launch.chunk_tiles * tile_bytes;
+    int tile_bytes = staged_tile_bytes(product.format);
+    // Where there is a codebook, tiles are small.
+    int room =
+        MAX(budget - launch.ring_at, LEAST_RING_BYTES - launch.input_at) / (warps * tile_bytes);
+    int longest = rounds == 1 && tiles <= room ? tiles : MAX(room / 2, 1);
+    int chunks = DIVIDE_UP(tiles, longest);
+    launch.chunk_tiles = DIVIDE_UP(tiles, chunks);
+    launch.chunk_bytes = launch.chunk_tiles * tile_bytes;
+    launch.stages = MIN(MIN(room / launch.chunk_tiles, rounds * chunks),
+                        gpu.overlaps ? TMA_STAGE_LIMIT : STAGE_LIMIT);
+    return warps * launch.stages * launch.chunk_bytes;
 }
 
 } // namespace
 
 bool cuda_single_fits(const gpu *gpu, int tiles) {
-    int sums = STRIP_LIMIT * SLICE_LIMIT * TILE_ROWS * sizeof(float),
-        ring = gpu->overlaps ? LEAST_RING_BYTES : 0;
-    return tiles * TILE_COLUMNS * 2 + sums + ring <= cuda_dynamic_shared_limit(gpu);
+    return strip_room(*gpu, tiles) > 0;
 }
 
 void cuda_launch_single(launcher *launcher, const single_job *job) {
     const gpu &gpu = *launcher->gpu;
     const product_job &product = job->product;
     int blocks = count_blocks(gpu, product), units = product.strips >> product.gated;
-    int block_strips = DIVIDE_UP(units, blocks) << product.gated;
-    int rounds = DIVIDE_UP(block_strips << slice_shift(product.tiles), WARPS);
+    int block_units = DIVIDE_UP(units, blocks), block_strips = block_units << product.gated;
+    int slices = block_strips << slice_shift(product.tiles);
     single_launch plan = {*job, units / blocks, units % blocks};
     if (product.format.code % CODE_COMPACT == CODE_TABLE && has_e2m1_levels(product.format))
         plan.job.product.format.code += CODE_E2M1 - CODE_TABLE;
-    plan.sums_at = product.tiles * TILE_COLUMNS * 2;
-    plan.ring_at = plan.sums_at + rounds * WARPS * TILE_ROWS * (int)sizeof(float);
-    int ring_bytes = lay_out_ring(gpu, plan, rounds), threads = WORKERS + HELPERS;
-    int shared_bytes = plan.ring_at + (gpu.overlaps ? ring_bytes : 0);
+    plan.prefetch_bytes = ROUND_UP(DIVIDE_UP(job->prefetch.bytes, blocks), 256);
+    plan.input_at = codebook_levels_bytes(product.format);
+    plan.sums_at = plan.input_at + product.tiles * TILE_COLUMNS * 2;
+    plan.epilogues_at = plan.sums_at + block_strips * STRIP_SUMS * (int)sizeof(float);
+    plan.ring_at = plan.epilogues_at +
+                   MIN(block_units * TILE_ROWS, EARLY_EPILOGUES) * (int)sizeof(epilogue<1>);
+    int budget = gpu.overlaps ? small_claim(gpu) : cuda_dynamic_shared_limit(&gpu);
+    int shared_bytes = plan.ring_at + lay_out_ring(gpu, plan, slices, budget), warps = WARPS;
     if (gpu.overlaps && blocks * product.rows <= gpu.sm_count) {
         if (launcher->singles++ % 2)
-            threads += HELPERS;
+            warps += SPARE_WARPS;
         else
             shared_bytes = MAX(shared_bytes, large_claim(gpu));
     }
+    int code = product.format.code;
     launch(launcher,
-           is_common_code(product.format.code) ? single_kernel<true> : single_kernel<false>,
-           dim3(blocks, product.rows), threads, shared_bytes, plan);
+           code == 4              ? single_kernel<KIND_4_BITS>
+           : is_common_code(code) ? single_kernel<KIND_COMMON>
+                                  : single_kernel<KIND_RARE>,
+           dim3(blocks, product.rows), 32 * warps, shared_bytes, plan);
 }

@@ -59,6 +59,10 @@ template <int COUNT> DEVICE void sync_threads(int barrier) {
     asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(COUNT) : "memory");
 }
 
+DEVICE void sync_threads(int barrier, int count) {
+    asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(count) : "memory");
+}
+
 DEVICE void start_next_kernel() {
 #if HAS_OVERLAP
     asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
@@ -73,6 +77,13 @@ DEVICE void wait_for_previous_kernel() {
 
 DEVICE void prefetch_line(const void *address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// As __byte_perm, but a selector with its fourth bit set gives the sign of its byte, repeated.
+DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selectors) {
+    uint32_t result;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selectors));
+    return result;
 }
 
 // Numbers. A pair of 16-bit floats is a word with the first in its low half.
@@ -338,6 +349,10 @@ DEVICE void bulk_stream(void *to, const void *from, int size, uint64_t *barrier)
     asm volatile(BULK_COPY_IN ".L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
                  "l"(from), "r"(size), "r"(shared_address(barrier)), "l"(policy)
                  : "memory");
+}
+
+DEVICE void bulk_prefetch(const void *from, int size) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(size));
 }
 
 DEVICE void bulk_store(void *to, const void *from, int size) {

@@ -143,7 +143,7 @@ __global__ void norm_kernel(PARAMETER norm_job job, PARAMETER pdl_link link) {
 }
 
 template <int QUADS>
-__global__ void __launch_bounds__(CHAIN_THREADS, QUADS <= 3 ? 3 : 2)
+__global__ void __launch_bounds__(32 * CHAIN_WARP_LIMIT, 2)
     chain_kernel(PARAMETER chain_job job, PARAMETER pdl_link link) {
     link.start();
     prefetch_parameters(job);
@@ -220,6 +220,7 @@ void cuda_launch_norm(launcher *launcher, const norm_job *job) {
 
 void cuda_launch_chain(launcher *launcher, const chain_job *job) {
     with_quads(job->width, [&](auto quads) {
-        launch(launcher, chain_kernel<quads()>, job->rows, CHAIN_THREADS, 0, *job);
+        launch(launcher, chain_kernel<quads()>, job->rows, chain_threads<quads()>(job->width), 0,
+               *job);
     });
 }

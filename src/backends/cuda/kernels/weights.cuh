@@ -13,7 +13,7 @@ constexpr uint32_t MINUS_ZEROS = 0x80008000u;
 
 // Not a format of its own, but a quicker way to decode a CODE_TABLE that has FP4's levels. It gives
 // the same weights.
-constexpr int CODE_E2M1 = CODE_FP8 + 1;
+constexpr int CODE_E2M1 = CODE_SIGNS + 1;
 
 // The levels are 0, 1, 2, 3, 4, 6, 8 and 12, and then their negatives.
 SHARED_CODE bool has_e2m1_levels(const format &format) {
@@ -45,13 +45,14 @@ template <int FORMAT_CODE> struct tile_fragment {
     static constexpr bool E2M1 = (FORMAT_CODE & ~CODE_COMPACT) == CODE_E2M1;
     static constexpr int CODE = E2M1 ? CODE_TABLE : FORMAT_CODE & ~CODE_COMPACT;
     static constexpr int VECTOR = CODE == CODE_OCTETS ? 8 : CODE == CODE_QUARTETS ? 4 : 0;
-    static constexpr bool LEVELS = CODE == CODE_TABLE || VECTOR != 0; // come from a table
+    // Whether a code stands for a level, which is decoded plus 128.
+    static constexpr bool LEVELS = CODE == CODE_TABLE || CODE == CODE_SIGNS || VECTOR != 0;
     // A tile has at least this many planes, and at most two more.
-    static constexpr int BITS = CODE == CODE_TABLE ? 4
-                                : CODE == CODE_FP8 ? 8
-                                : VECTOR == 8      ? 1
-                                : VECTOR == 4      ? 3
-                                                   : CODE;
+    static constexpr int BITS = CODE == CODE_TABLE                  ? 4
+                                : CODE == CODE_FP8                  ? 8
+                                : VECTOR == 8 || CODE == CODE_SIGNS ? 1
+                                : VECTOR == 4                       ? 3
+                                                                    : CODE;
     // Codes of 3, 5 and 6 bits are two planes, each of a power of two.
     static constexpr int HIGH = BITS == 3 || BITS == 5 ? 1 : BITS == 6 ? 2 : 0, LOW = BITS - HIGH;
     // The 4-bit codes of odd rows are not shifted down, so they are this many times too large.
@@ -96,9 +97,9 @@ template <int FORMAT_CODE> struct tile_fragment {
     // It has no branches, since one would make the compiler serialise wgmma.
     __device__ __forceinline__ void expand_scales(const format &format, const uint32_t *entries,
                                                   const uint8_t *header, int lane) {
-        int size = format.compact.entry_bits, bit = (lane >> format.group_shift) * size;
+        unsigned size = format.compact.entry_bits, bit = (lane >> format.group_shift) * size;
         uint32_t entry =
-            __funnelshift_r(entries[bit / 32], entries[max(bit + size - 1, 0) / 32], bit);
+            __funnelshift_r(entries[bit / 32], entries[(max(bit + size, 1u) - 1) / 32], bit);
         bool headless = CODE == CODE_TABLE && !format.header_bytes;
         const uint32_t *supers = headless ? entries : (const uint32_t *)header + lane / 4;
         float2 super = unpack_f16(supers[0]);
@@ -138,12 +139,16 @@ template <int FORMAT_CODE> struct tile_fragment {
             scales = fma_bf16(scales, 0x3c803c80, MINUS_ZEROS), offsets = 0;
     }
 
+    // `codebook` is as for vector_levels.
+    template <bool WRITTEN = false>
     __device__ __forceinline__ void load(const format &format, const uint8_t *tile,
-                                         const uint8_t *header, int lane) {
+                                         const uint8_t *header, int lane,
+                                         const uint32_t *codebook = nullptr) {
         if constexpr (VECTOR != 0) {
 #pragma unroll
             for (int i = 0; i < 8; i++)
-                words[i] = vector_levels<VECTOR>(format, tile, lane, i % 2, i / 2);
+                words[i] =
+                    vector_levels<VECTOR, WRITTEN>(format, tile, lane, i % 2, i / 2, codebook);
         } else {
             load_plane<LOW>(0, tile, lane);
             if constexpr (HIGH != 0)
@@ -184,6 +189,8 @@ template <int FORMAT_CODE> struct tile_fragment {
                    0x00ff00ff;
         } else if constexpr (VECTOR != 0) {
             return __byte_perm(words[r / 4 * 2 + r % 2], 0, r & 2 ? 0x4341 : 0x4240);
+        } else if constexpr (CODE == CODE_SIGNS) {
+            return 2 * field<1>(0, r) + 0x007f007f;
         } else if constexpr (CODE == CODE_FP8) {
             uint32_t high = r % 2 ? words[r / 2] : words[r / 2] << 8;
             return (high & 0x80008000) | (high >> 4 & 0x07f007f0);
@@ -264,7 +271,7 @@ template <int FORMAT_CODE> struct tile_fragment {
                 if constexpr (HIGH != 0)
                     rows[i] |= spread<HIGH>(plane_word<HIGH>(tile + 128 * LOW, own, fixed), i)
                                << LOW;
-                rows[i] <<= 8 - BITS;
+                rows[i] = LEVELS ? 2 * rows[i] + 0x7f7f7f7f : rows[i] << (8 - BITS);
             }
         }
         return make_uint2(rows[0] ^ 0x80808080, rows[1] ^ 0x80808080);
@@ -327,6 +334,8 @@ template <class Use> SHARED_CODE void with_compact_code(int code, Use use) {
         use(constant<CODE_COMPACT + CODE_OCTETS>());
     else if (code == CODE_COMPACT + CODE_QUARTETS)
         use(constant<CODE_COMPACT + CODE_QUARTETS>());
+    else if (code == CODE_COMPACT + CODE_SIGNS)
+        use(constant<CODE_COMPACT + CODE_SIGNS>());
     else
         with_width<CODE_COMPACT>(code, use);
 }

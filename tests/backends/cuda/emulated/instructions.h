@@ -27,6 +27,19 @@ template <int COUNT> void sync_threads(int barrier) {
     emulator_barrier(barrier, COUNT);
 }
 
+inline void sync_threads(int barrier, int count) {
+    emulator_barrier(barrier, count);
+}
+
+inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selectors) {
+    uint32_t result = 0;
+    for (int i = 0; i < 4; i++, selectors >>= 4) {
+        int8_t byte = ((uint64_t)high << 32 | low) >> (selectors & 7) * 8;
+        result |= (uint32_t)(uint8_t)(selectors & 8 ? byte >> 7 : byte) << 8 * i;
+    }
+    return result;
+}
+
 float2 unpack_f16(uint32_t pair);
 uint32_t pack_f16(float first, float second);
 float2 unpack_bf16(uint32_t pair);
