@@ -35,11 +35,15 @@ class Case:
     options: str
     peer_options: str | None  # for llama-bench, if it can do the same
     shapes: tuple[str, ...]
+    cold: bool = False  # the file is dropped from the page cache first
 
 
 CASES = (
     Case("decode", "-p 0 -n 128", "-p 0 -n 128", SHAPES),
     Case("prefill of 4,096", "-p 4096 -n 0", "-p 4096 -n 0", SHAPES),
+    Case("prefill of 4,096, cold", "-p 4096 -n 0", None, ("e4b",), cold=True),
+    # With this budget the per-layer embeddings stay in the file.
+    Case("the same in 8 GiB", "-p 4096 -n 0 --gpu-memory 8G", None, ("e4b",), cold=True),
     Case("prefill of 32,768", "-p 32768 -n 0", "-p 32768 -n 0", ("e4b", "26b-a4b")),
     Case("decode at depth 32,768", "-p 0 -n 128 --depth 32768", "-p 0 -n 128 -d 32768", ("e4b",)),
     Case("32 streams", "-p 0 -n 128 --depth 256 --parallel 32", None, ("e4b", "26b-a4b")),
@@ -99,9 +103,20 @@ def run_tests(bundle: Path, profile: str, sanitize: bool) -> None:
             print(" ".join(filter(None, (test, "passed", profile, tool))), flush=True)
 
 
-def time_quern(bundle: Path, model: Path, case: Case, profile: str) -> float:
+def drop_from_page_cache(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def time_quern(bundle: Path, model: Path, case: Case, profile: str) -> float | None:
     options = ("--device", "cuda", "--json", *case.options.split())
+    if case.cold:
+        drop_from_page_cache(model)
     result = json.loads(run(bundle / "quern", "bench", model, *options, QUERN_CUDA=profile))
+    if case.cold and result["disk_read_bytes"] < model.stat().st_size / 4:
+        print(f"{model} stayed in memory; give --scratch a folder on a disk", file=sys.stderr)
+        return None
     return float(result.get("prefill_tps") or result["decode_tps"])
 
 
@@ -126,7 +141,7 @@ def measure(bundle: Path, options: argparse.Namespace) -> None:
             model = Path(folder, "model.gguf")
             run(sys.executable, bundle / "standin.py", shape, model, "--type", options.type)
             for case in (case for case in CASES if shape in case.shapes):
-                rates: list[float | None] = [time_quern(bundle, model, case, p) for p in profiles]
+                rates = [time_quern(bundle, model, case, p) for p in profiles]
                 rates.append(time_peer(options.llama_bench, model, case))
                 cells = " | ".join(f"{rate:,.0f}" if rate else "" for rate in rates)
                 print(f"| {shape} | {case.name} | {cells} |", flush=True)

@@ -193,6 +193,7 @@ static enum status lay_out(struct plan *plan, const struct program *program,
                                                         program->ropes[i].pairs);
     offsets->scores = gpu_reserve(device, SCORES_SIZE);
     offsets->tickets = gpu_reserve(device, TICKETS_SIZE);
+    offsets->patch_counter = gpu_reserve(device, sizeof(uint32_t));
     offsets->temporaries = *device; // set first, so that the dry runs see no address of 0
     gpu_reserve(device, measure_temporaries(plan));
     offsets->candidates = gpu_reserve(device, gpu_candidates_size(&largest));
@@ -238,6 +239,8 @@ static enum status write_tables(struct plan *plan, struct error *error) {
     if (base->recurrent_pool != NONE)
         TRY(backend->functions->write(backend, plan->device + plan->offsets.tickets,
                                       (const uint8_t[TICKETS_SIZE]){0}, TICKETS_SIZE, error));
+    TRY(backend->functions->write(backend, plan->device + plan->offsets.patch_counter,
+                                  &(uint32_t){0}, sizeof(uint32_t), error));
     if (program->constant_count)
         TRY(backend->functions->write(backend, plan->device + base->layout.constants,
                                       program->constants, sizeof(float) * program->constant_count,

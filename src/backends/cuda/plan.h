@@ -30,9 +30,10 @@ enum { GRAPH_LIMIT = 128 };
 // What CUDA adds to the two buffers of `struct gpu_layout`.
 struct plan_offsets {
     size_t stamps, rotations[ROPE_LIMIT], temporaries;
-    size_t scores;     // of one row's router, until its experts are chosen
-    size_t tickets;    // as in mixer_job
-    size_t candidates; // used if the host buffer is not pinned
+    size_t patch_counter; // of the wide kernel
+    size_t scores;        // of one row's router, until its experts are chosen
+    size_t tickets;       // as in mixer_job
+    size_t candidates;    // used if the host buffer is not pinned
     size_t host_stamps, host_groups, host_draws;
 };
 

@@ -99,6 +99,15 @@ static bool merge_is_small(const struct merge_job *merge) {
     return width <= 4096 && merge->splits.capacity * width <= 40 * 1024;
 }
 
+// Whether the deferred chain's result is the op's first input, and it writes none of the others.
+static bool chain_feeds(const struct recorder *recorder, const struct op *op) {
+    int inputs[OPERAND_LIMIT], count = op_inputs(op, inputs);
+    for (int i = 1; i < count; i++)
+        if (chain_writes(recorder, inputs[i], 0))
+            return false;
+    return recorder->chain_count && op[-1].out == op->in;
+}
+
 bool recorder_fuse(struct recorder *recorder, int last, struct single_job *job) {
     const struct op *op = &recorder->program->ops[recorder->op];
     if ((!recorder->chain_count && !recorder->merge.rows) || op[-1].out != op->in)
@@ -112,12 +121,36 @@ bool recorder_fuse(struct recorder *recorder, int last, struct single_job *job) 
         recorder->merge.rows = 0;
         return true;
     }
-    int inputs[OPERAND_LIMIT], count = op_inputs(op, inputs);
-    for (int i = 1; i < count; i++)
-        if (chain_writes(recorder, inputs[i], 0))
-            return false;
+    if (!chain_feeds(recorder, op))
+        return false;
     job->chain = take_chain(recorder, last);
     return true;
+}
+
+const uint16_t *recorder_wide_input(struct recorder *recorder, bool split) {
+    const struct op *op = &recorder->program->ops[recorder->op];
+    const uint16_t *own = split ? NULL : recorder_operand(recorder, op->in);
+    bool fused = !own && chain_feeds(recorder, op);
+    if (!fused)
+        recorder_flush(recorder);
+    if (own)
+        return own;
+    struct convert_job job = {.in = recorder_floats(recorder, op->in),
+                              .rows = split ? 2 * recorder->rows : recorder->rows,
+                              .width = recorder->program->values[op->in].width,
+                              .tiled = true,
+                              .split = split};
+    job.operand = recorder_reserve(recorder, cuda_operand_size(job.rows, job.width));
+    if (fused) {
+        struct chain_job chain = take_chain(recorder, recorder->op);
+        chain.converted = job.operand, chain.split = split;
+        recorder->launcher->op--;
+        cuda_launch_chain(recorder->launcher, &chain);
+        recorder->launcher->op++;
+    } else {
+        cuda_launch_convert(recorder->launcher, &job);
+    }
+    return job.operand;
 }
 
 static int record_norm(struct recorder *recorder, const struct op *op) {
@@ -149,19 +182,38 @@ static void upload(struct launcher *launcher, void *to, const void *from, size_t
     launcher->may_overlap = false;
 }
 
+static struct embed_job describe_embed(const struct recorder *recorder, int matrix, int out,
+                                       float scale) {
+    void *const *matrices = recorder->plan->base.bindings.matrices;
+    const struct matrix *table = &recorder->program->matrices[matrix];
+    const struct value *value = &recorder->program->values[out];
+    return (struct embed_job){.format = cuda_format(recorder->launcher->gpu, table->encoding),
+                              .weights = matrices ? matrices[matrix] : NULL,
+                              .batch = recorder->batch.rows[value->set],
+                              .out = recorder_floats(recorder, out),
+                              .rows = recorder->shape->base.rows[value->set],
+                              .width = value->width,
+                              .scale = scale,
+                              .tiles = cuda_padded(table->source.columns) / TILE_COLUMNS};
+}
+
+static void record_lookups(struct recorder *recorder) {
+    for (int i = 0; i < recorder->program->lookup_count; i++) {
+        const struct lookup *lookup = &recorder->program->lookups[i];
+        if (!lookup->loaded)
+            continue;
+        struct embed_job job =
+            describe_embed(recorder, lookup->matrix, lookup->value, lookup->scale);
+        job.first_column = lookup->first_column;
+        job.pads = true;
+        if (job.rows)
+            cuda_launch_embed(recorder->launcher, &job);
+    }
+}
+
 static int record_embed(struct recorder *recorder, const struct op *op) {
-    const struct plan *plan = recorder->plan;
     const struct batch *batch = recorder->supplied;
-    struct embed_job job = {
-        .format = cuda_format(recorder->launcher->gpu,
-                              recorder->program->matrices[op->embed.matrix].encoding),
-        .weights =
-            plan->base.bindings.matrices ? plan->base.bindings.matrices[op->embed.matrix] : NULL,
-        .batch = recorder->batch.rows[op->set],
-        .out = recorder_floats(recorder, op->out),
-        .rows = recorder->rows,
-        .width = recorder->program->values[op->out].width,
-        .scale = op->embed.scale};
+    struct embed_job job = describe_embed(recorder, op->embed.matrix, op->out, op->embed.scale);
     recorder_flush(recorder);
     // Upload each run of supplied embeddings. The kernel leaves those rows alone.
     for (int first = 0, count = 0; batch && first < job.rows; first += MAX(count, 1)) {
@@ -236,9 +288,10 @@ static void add_batch_copies(const struct plan *plan, const struct step_shape *s
     for (int i = 0; i < program->lookup_count; i++) {
         int input = program->lookups[i].value;
         const struct value *value = &program->values[input];
-        cuda_add_copy(plan, launcher, job, cuda_floats(plan, shape, input),
-                      cuda_address(plan->base.host, plan->base.layout.host_inputs[input]),
-                      sizeof(float) * shape->base.rows[value->set] * value->width);
+        if (!program->lookups[i].loaded)
+            cuda_add_copy(plan, launcher, job, cuda_floats(plan, shape, input),
+                          cuda_address(plan->base.host, plan->base.layout.host_inputs[input]),
+                          sizeof(float) * shape->base.rows[value->set] * value->width);
     }
 }
 
@@ -332,6 +385,7 @@ size_t cuda_record(const struct plan *plan, const struct step_shape *shape,
         .launcher = launcher,
         .batch = locate_batch(cuda_address(plan->device, plan->base.layout.batch), shape)};
     record_begin(&recorder);
+    record_lookups(&recorder);
     while (recorder.op < plan->base.program->op_count) {
         const struct op *op = &plan->base.program->ops[recorder.op];
         recorder.rows = shape->base.rows[op->set];

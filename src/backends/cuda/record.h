@@ -67,6 +67,8 @@ bool recorder_tiled(const struct recorder *recorder, int rows);
 void recorder_flush(struct recorder *recorder);
 // Fuses it into the product for the ops up to `last` instead, if its result is their input.
 bool recorder_fuse(struct recorder *recorder, int last, struct single_job *job);
+// Launches it, and returns the op's input as an operand of the wide kernel; perhaps a split one.
+const uint16_t *recorder_wide_input(struct recorder *recorder, bool split);
 
 // One row's scores in a router, after a norm of the value `in`.
 void cuda_record_scores(struct recorder *recorder, const struct op_route *route, int in,

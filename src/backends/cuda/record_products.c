@@ -92,7 +92,7 @@ static void launch_int8(struct recorder *recorder, const struct product *product
         .out = recorder_reserve(recorder, cuda_int8_size(job->rows, job->tiles)),
         .rows = job->rows,
         .width = product->columns,
-        .group_shift = job->format.group_shift,
+        .group_shift = cuda_int8_group_shift(&job->format),
         .sums = job->format.has_offsets};
     cuda_launch_quantise(recorder->launcher, &input);
     cuda_launch_int8(recorder->launcher, &(struct int8_job){*job, input.out, slices});
@@ -106,7 +106,9 @@ static void launch_kernel(struct recorder *recorder, struct product product, int
     else if (product.kernel == KERNEL_BATCH)
         cuda_launch_batch(recorder->launcher, job);
     else if (product.kernel == KERNEL_WIDE)
-        cuda_launch_wide(recorder->launcher, job);
+        cuda_launch_wide(
+            recorder->launcher, job,
+            cuda_address(recorder->plan->device, recorder->plan->offsets.patch_counter));
     else
         launch_int8(recorder, &product, slices);
 }
@@ -299,7 +301,9 @@ int cuda_record_route(struct recorder *recorder, const struct op *op) {
     product.job.product.strips = part->strips *= terms;
     product.job.product.format.terms = product.up_format.terms = 1;
     product.job.split = true;
-    if (!fuse_or_flush(recorder, &product, 1))
+    if (product.kernel == KERNEL_WIDE)
+        product.job.product.in = recorder_wide_input(recorder, true);
+    else if (!fuse_or_flush(recorder, &product, 1))
         product.job.product.in = convert_input(recorder, op, &product,
                                                (struct convert_job){.rows = rows, .split = true});
     struct choose_job choose = {.scores = temporary_sums(recorder, part, rows),
@@ -412,8 +416,9 @@ static const int32_t *group_choices(struct recorder *recorder, const struct op *
     job->sources = sort.sources = recorder_reserve(recorder, sizeof(int32_t) * job->rows);
     sort.places = recorder_reserve(recorder, sizeof(int32_t) * choices);
     cuda_launch_group(recorder->launcher, &sort);
-    job->in = convert_input(recorder, op, product,
-                            (struct convert_job){.rows = job->rows, .sources = sort.sources});
+    if (!job->gathers)
+        job->in = convert_input(recorder, op, product,
+                                (struct convert_job){.rows = job->rows, .sources = sort.sources});
     return sort.places;
 }
 
@@ -425,8 +430,8 @@ static void launch_wave(struct recorder *recorder, const struct product products
         struct product_job *job = &product.job.product;
         job->rows = wave.rows;
         if (i == 1)
-            job->parts[0].out += (size_t)wave.first_row * job->parts[0].width;
-        else if (job->groups && job->in)
+            job->parts[0].out += (size_t)wave.first_row * job->parts[0].width >> job->rounds_out;
+        else if (job->groups && job->in && !job->gathers)
             job->in += (size_t)wave.first_row * job->tiles * TILE_COLUMNS;
         if (job->sources)
             job->sources += wave.first_row;
@@ -491,6 +496,10 @@ int cuda_record_experts(struct recorder *recorder, const struct op *op) {
                               gpu_slot_table(&recorder->plan->base, op->experts.set));
     if (fetches) {
         miss_handler_record_fetch(recorder, op, &first.job);
+    } else if (kernel == KERNEL_WIDE) {
+        job->in = recorder_wide_input(recorder, false);
+        job->gathers = true;
+        places = group_choices(recorder, op, used, &first);
     } else if (!fuse_or_flush(recorder, &first, 1)) {
         if (kernel != KERNEL_SINGLE)
             places = group_choices(recorder, op, used, &first);
@@ -508,7 +517,9 @@ int cuda_record_experts(struct recorder *recorder, const struct op *op) {
     second.job.product.groups = job->groups;
     second.job.product.sources = job->sources;
     second.job.product.group_rows = job->group_rows;
-    float *results = temporary_sums(recorder, down, job->rows);
+    // Written and read once for each choice, these are most of a large step's bytes.
+    bool rounded = second.job.product.rounds_out = kernel == KERNEL_WIDE;
+    float *results = temporary_sums(recorder, down, job->rows >> rounded);
     // If no product since the router's has made the choice, both of these do, and one writes it.
     if (recorder->choose.rows) {
         first.job.choose = second.job.choose = recorder->choose;
@@ -537,6 +548,7 @@ int cuda_record_experts(struct recorder *recorder, const struct op *op) {
                               .used = used,
                               .width = width,
                               .stride = down->width,
+                              .rounded = rounded,
                               .gate = recorder->gate});
     recorder->gate.rows = 0;
     return 1;

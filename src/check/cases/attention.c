@@ -72,6 +72,22 @@ static void attention(struct trial *trial) {
     }
 }
 
+// The result may be kept only as the input of the product that follows, in a layout of its own.
+static void attention_before_a_product(struct trial *trial) {
+    static const struct attention_case cases[] = {
+        {3, 1, 128, 64, 0, true, 70}, {2, 1, 256, 128, 50, true, 70}, {1, 1, 512, 64, 0, true, 70}};
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        struct rig *rig = trial_begin(trial, i);
+        build_attention(rig, cases[i]);
+        if (rig_failed(rig))
+            return;
+        int out = rig->program.ops[1].out, width = cases[i].heads * cases[i].size;
+        rig->program.values[out].exported = false;
+        case_add_linear(rig, out, builder_plain_linear(rig_matrix(rig, bf16, 48, width)));
+        trial_rows(trial, &cases[i].depth, 1, 2 * BF16_BOUND, "attention and a product");
+    }
+}
+
 // Sinks range from far below the scores to far above them.
 static void attention_with_sinks(struct trial *trial) {
     static const struct attention_case cases[] = {{16, 2, 64, 32, 128, false, 200},
@@ -227,6 +243,7 @@ static void attention_in_a_band(struct trial *trial) {
 
 const struct check_case attention_cases[] = {
     CASE(attention, CASE_BRIEF),
+    CASE(attention_before_a_product, 0),
     CASE(attention_with_sinks, CASE_OPTIONAL),
     CASE(latent_attention, CASE_OPTIONAL | CASE_ADVISORY),
     CASE(quantised_attention, CASE_OPTIONAL | CASE_ADVISORY),

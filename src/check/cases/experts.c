@@ -96,9 +96,35 @@ static void experts_with_biases_and_clamps(struct trial *trial) {
     }
 }
 
+static int add_norm(struct rig *rig, int in, int width) {
+    struct op_norm norm = {width, 1e-6f, rig_vector(rig, width, 1, 0.3f), NONE, 1};
+    return rig_op(rig, (struct op){OP_NORM, .in = in, .norm = norm});
+}
+
+// As in Gemma, the router and the experts each have a norm of their own, which a back end may fuse
+// with the rounding of their inputs. So both of an expert's products round theirs.
+static void experts_behind_norms(struct trial *trial) {
+    enum { WIDTH = 320, COUNT = 7 };
+    static const int counts[] = {3, 70, 310};
+    struct rig *rig = trial_begin(trial, 3);
+    int in = rig_input(rig, ROWS_ALL, WIDTH);
+    struct op_route route = {.matrix = rig_matrix(rig, f32, COUNT, WIDTH),
+                             .used = 4,
+                             .normalise = true,
+                             .expert_scales = NONE,
+                             .set = rig_experts(rig, q4_0, q4_0, COUNT, WIDTH, 64)};
+    struct op_experts experts = {.set = route.set, .activation = ACTIVATION_GELU, .addend = NONE};
+    experts.route =
+        rig_op(rig, (struct op){OP_ROUTE, .in = add_norm(rig, in, WIDTH), .route = route});
+    in = add_norm(rig, in, WIDTH);
+    rig_export(rig, rig_op(rig, (struct op){OP_EXPERTS, .in = in, .experts = experts}));
+    trial_rows(trial, counts, COUNT_OF(counts), 2 * INT8_BOUND, "experts behind norms");
+}
+
 const struct check_case expert_cases[] = {
     CASE(routing_and_experts, CASE_BRIEF),
     CASE(routers_with_biases_and_groups, CASE_OPTIONAL),
     CASE(experts_with_biases_and_clamps, CASE_OPTIONAL),
+    CASE(experts_behind_norms, 0),
     {0},
 };

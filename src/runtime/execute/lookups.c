@@ -31,6 +31,7 @@ struct filling {
     const int32_t *const *tokens;
     struct backend *backend;
     struct plan *plan;
+    int count; // of reads
 };
 
 // One row of a table, and the columns of the lookup's value that it fills.
@@ -43,7 +44,7 @@ struct table_read {
 };
 
 static int count_reads(const struct filling *filling, const struct lookup *lookup) {
-    if (!lookup->columns) // an input without a table
+    if (!lookup->columns || lookup->loaded)
         return 0;
     int rows = filling->batch->rows[filling->lookups->program->values[lookup->value].set];
     return lookup->ngrams ? rows * ngram_table_heads(lookup->ngrams) : rows;
@@ -94,8 +95,8 @@ static struct table_read find_read(const struct filling *filling, int index) {
                                (size_t)index * (size_t)value->width, lookup->columns};
 }
 
-static enum status fill_row(void *context, int index, int thread, struct error *error) {
-    const struct filling *filling = context;
+static enum status fill_row(const struct filling *filling, int index, int thread,
+                            struct error *error) {
     const struct lookups *lookups = filling->lookups;
     struct table_read read = find_read(filling, index);
     const struct lookup *lookup = read.lookup;
@@ -114,25 +115,28 @@ static enum status fill_row(void *context, int index, int thread, struct error *
     return STATUS_OK;
 }
 
+// The first task asks for all the rows, so that the disk fetches together those that the page cache
+// lacks. The others read one each.
+static enum status run_task(void *context, int task, int thread, struct error *error) {
+    const struct filling *filling = context;
+    if (task)
+        return fill_row(filling, task - 1, thread, error);
+    for (int index = 0; index < filling->count; index++) {
+        struct table_read read = find_read(filling, index);
+        tensor_prefetch_row(read.table, read.row);
+    }
+    return STATUS_OK;
+}
+
 enum status lookups_fill(const struct lookups *lookups, struct backend *backend, struct plan *plan,
                          const struct batch *batch, const int32_t *const *tokens,
                          struct error *error) {
-    struct filling filling = {lookups, batch, tokens, backend, plan};
-    int count = 0;
-    for (int i = 0; i < lookups->program->lookup_count; i++) {
-        const struct lookup *lookup = &lookups->program->lookups[i];
-        int first = count;
-        count += count_reads(&filling, lookup);
-        // A table of n-grams is far larger than the page cache. Asking for all its rows at once
-        // lets the disk fetch them together.
-        for (int index = first; lookup->ngrams && index < count; index++) {
-            struct table_read read = find_read(&filling, index);
-            tensor_prefetch_row(read.table, read.row);
-        }
-    }
-    if (count > FEW_LOOKUPS)
-        return pool_try(lookups->pool, count, fill_row, &filling, error);
-    for (int i = 0; i < count; i++)
-        TRY(fill_row(&filling, i, 0, error));
+    struct filling filling = {lookups, batch, tokens, backend, plan, 0};
+    for (int i = 0; i < lookups->program->lookup_count; i++)
+        filling.count += count_reads(&filling, &lookups->program->lookups[i]);
+    if (filling.count > FEW_LOOKUPS)
+        return pool_try(lookups->pool, 1 + filling.count, run_task, &filling, error);
+    for (int task = 0; task <= filling.count; task++)
+        TRY(run_task(&filling, task, 0, error));
     return STATUS_OK;
 }

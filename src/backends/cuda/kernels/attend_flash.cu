@@ -1,7 +1,7 @@
-// Flash attention over the paged KV cache, for many rows. A query is one head of one row. With GQA
-// several query heads share a KV head, so a block takes adjacent queries of one KV head, 16 to a
-// warp. A latent cache's keys are its values too, so there the two tiles take turns.
+// Flash attention over the paged KV cache, on mma. A latent cache's keys are its values too, so
+// there the two tiles take turns.
 #include "backends/cuda/kernels/cache_head.cuh"
+#include "backends/cuda/kernels/flash.cuh"
 
 namespace {
 
@@ -23,12 +23,6 @@ template <class Form> struct shape {
     static constexpr int KEY_BYTES = 2 * STRIDE * 2 + (HALVES - 1) * WARPS * 16 * 4;
 };
 
-// The visible positions and the online softmax state of a lane's two queries, which are 8 apart.
-struct query_pair {
-    int low[2], high[2];
-    float maximum[2], total[2];
-};
-
 template <class Form, int STEPS, int TILES>
 DEVICE void score(const uint32_t (&queries)[STEPS][4], const uint16_t *keys,
                   float (&scores)[TILES][4]) {
@@ -47,42 +41,6 @@ DEVICE void score(const uint32_t (&queries)[STEPS][4], const uint16_t *keys,
     }
 }
 
-// Masks the scores of the keys from `first` on, turns them into weights, and rescales the sums to
-// the new maximum.
-template <int TILES, int SUMS>
-DEVICE void online_softmax(query_pair &pair, int first, float scale, float (&scores)[TILES][4],
-                           float (&sums)[SUMS][4]) {
-#pragma unroll
-    for (int q = 0; q < 2; q++) {
-        if (first < pair.low[q] || first + 8 * TILES > pair.high[q] + 1) {
-#pragma unroll
-            for (int i = 0; i < 2 * TILES; i++) {
-                int position = first + i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
-                if (position < pair.low[q] || position > pair.high[q])
-                    scores[i / 2][2 * q + i % 2] = -INFINITY;
-            }
-        }
-        float maximum = -INFINITY, total = 0;
-#pragma unroll
-        for (int n = 0; n < TILES; n++)
-            maximum = fmaxf(maximum, fmaxf(scores[n][2 * q], scores[n][2 * q + 1]));
-        maximum = fmaxf(warp_max<4>(maximum) * scale, pair.maximum[q]);
-#pragma unroll
-        for (int i = 0; i < 2 * TILES; i++) {
-            float &value = scores[i / 2][2 * q + i % 2];
-            total += value = fast_exp2(fmaf(value, scale, -maximum));
-        }
-        float rescale = fast_exp2(pair.maximum[q] - maximum);
-        pair.maximum[q] = maximum;
-        pair.total[q] = fmaf(pair.total[q], rescale, total);
-        if (__any_sync(ALL_LANES, rescale != 1)) {
-#pragma unroll
-            for (int n = 0; n < SUMS; n++)
-                sums[n][2 * q] *= rescale, sums[n][2 * q + 1] *= rescale;
-        }
-    }
-}
-
 template <class Form, int TILES, int SUMS>
 DEVICE void add_values(const uint16_t *values, const float (&weights)[TILES][4],
                        float (&sums)[SUMS][4]) {
@@ -92,9 +50,7 @@ DEVICE void add_values(const uint16_t *values, const float (&weights)[TILES][4],
 #pragma unroll
     for (int k = 0; k < TILES; k += 2) {
         uint32_t a[4], b[4];
-#pragma unroll
-        for (int i = 0; i < 4; i++)
-            a[i] = pack_f16(weights[k + i / 2][i % 2 * 2], weights[k + i / 2][i % 2 * 2 + 1]);
+        pack_weights(weights, k, a);
 #pragma unroll
         for (int n = 0; n < SUMS; n += 2) {
             load_transposed(b, values + 8 * k * STRIDE + 8 * n);
@@ -135,30 +91,19 @@ __global__ void __launch_bounds__(THREADS, Form::PADDED == 64 ? 2 : 1)
     using S = shape<Form>;
     link.start_and_wait();
     const cache_view &cache = job.cache;
-    // Later rows see more keys, so they go first.
-    const row_span span = job.spans[job.span_count - 1 - blockIdx.y];
+    const query_block<S::QUERIES> block(job);
     int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-    int group = job.heads / cache.heads, kv_head = blockIdx.x % cache.heads;
-    int first_query = blockIdx.x / cache.heads * S::QUERIES, last_query = span.count * group - 1;
-    if (first_query > last_query)
+    if (!block.has(0))
         return;
-    auto row_of = [&](int query) {
-        return span.first + min(first_query + query, last_query) / group;
-    };
-    auto head_of = [&](int query) { return kv_head * group + (first_query + query) % group; };
 
     uint16_t *keys = (uint16_t *)shared_memory(), *values = keys + S::KEYS * S::STRIDE;
     float4 *traded = (float4 *)(values + S::KEYS * S::STRIDE); // [KEYS / 8][THREADS]
-    const int first_page = first_page_of(cache, row_of(0));
-    int low = first_visible(cache, cache.batch[row_of(0)].position), high = 0;
-    for (int row = row_of(0) + lane; row <= row_of(S::QUERIES - 1); row += 32)
-        high = max(high, last_seen(cache, cache.batch[row]));
-#pragma unroll
-    for (int distance = 16; distance; distance /= 2)
-        high = max(high, __shfl_xor_sync(ALL_LANES, high, distance));
+    const int first_page = first_page_of(cache, block.row_of(0));
+    const int2 visible = block.visible(cache);
+    const int low = visible.x, high = visible.y;
     auto load_tile = [&](int plane, int first, uint16_t *tile) {
         if (first <= high)
-            cache_head<Form>(cache, first_page, plane, kv_head)
+            cache_head<Form>(cache, first_page, plane, block.kv_head)
                 .template load<THREADS, S::KEYS>(tile, first, S::KEYS, low, high, -1);
         copy_commit();
     };
@@ -172,21 +117,17 @@ __global__ void __launch_bounds__(THREADS, Form::PADDED == 64 ? 2 : 1)
     int own = warp / S::HALVES * 16, first_column = warp % S::HALVES * S::COLUMNS;
     int first_key_column = warp % S::HALVES * S::KEY_COLUMNS;
     load_tile(0, low / S::KEYS * S::KEYS, keys);
-    query_pair pair = {{}, {}, {NO_SCORE, NO_SCORE}, {0, 0}};
+    query_pair pair(cache, block, own);
     uint32_t queries[S::KEY_COLUMNS / 16][4];
 #pragma unroll
     for (int q = 0; q < 2; q++) {
-        int query = own + lane / 4 + 8 * q;
-        const uint16_t *from =
-            job.queries + ((size_t)row_of(query) * job.heads + head_of(query)) * job.query_size;
+        const uint16_t *from = block.elements(job, own + lane / 4 + 8 * q);
 #pragma unroll
         for (int i = 0; i < S::KEY_COLUMNS / 8; i++) {
             int column = first_key_column + 8 * i + lane % 4 * 2;
             queries[i / 2][i % 2 * 2 + q] =
                 column < job.query_size ? *(const uint32_t *)(from + column) : 0;
         }
-        const row &row = cache.batch[row_of(query)];
-        pair.low[q] = first_visible(cache, row.position), pair.high[q] = last_seen(cache, row);
     }
     float sums[S::COLUMNS / 8][4] = {};
     for (int first = low / S::KEYS * S::KEYS; first <= high; first += S::KEYS) {
@@ -218,33 +159,19 @@ __global__ void __launch_bounds__(THREADS, Form::PADDED == 64 ? 2 : 1)
 
     if constexpr (Form::QUANTISED)
         rotate_back(sums);
-#pragma unroll
-    for (int q = 0; q < 2; q++) {
-        int query = own + lane / 4 + 8 * q, row = row_of(query), size = cache.value_size;
-        int head_column = head_of(query) * size;
-        float total = pair.total[q] + __shfl_xor_sync(ALL_LANES, pair.total[q], 1);
-        total += __shfl_xor_sync(ALL_LANES, total, 2);
-        // A sink is one more score, and its value is zero.
-        if (job.sinks)
-            total += fast_exp2(job.sinks[head_of(query)] * LOG2_E - pair.maximum[q]);
-        float inverse = 1 / total;
-#pragma unroll
-        for (int n = 0; n < S::COLUMNS / 8; n++) {
-            int column = first_column + 8 * n + lane % 4 * 2;
-            if (first_query + query <= last_query && column < size)
-                store_attention_pair(job.output, row, head_column + column, job.heads * size,
-                                     sums[n][2 * q] * inverse, sums[n][2 * q + 1] * inverse);
-        }
-    }
+    write_attention(job, block, own, first_column, pair, sums);
 }
 
 } // namespace
 
 void cuda_launch_flash(launcher *launcher, const flash_job *job) {
-    with_cache_form(job->cache, [&](auto form) {
+    const cache_view &cache = job->cache;
+    if (launcher->gpu->warpgroups && !cache.bits && !cache.latent && cache.size > 64)
+        return launch_wide_attention(launcher, *job);
+    with_cache_form(cache, [&](auto form) {
         using S = shape<decltype(form)>;
-        dim3 grid(job->heads * SPAN_ROWS / S::QUERIES, job->span_count);
         int bytes = tile_keys(form.VALUES, launcher->gpu->bf16) * S::KEY_BYTES;
-        launch(launcher, flash_kernel<decltype(form)>, grid, THREADS, bytes, *job);
+        launch(launcher, flash_kernel<decltype(form)>, flash_grid(*job, S::QUERIES), THREADS, bytes,
+               *job);
     });
 }

@@ -158,6 +158,12 @@ DEVICE void store_operand_quad(uint16_t *operand, int row, int column, int width
     *(uint2 *)(operand + operand_index(row, column, width, tiled)) = pairs;
 }
 
+DEVICE float4 load_bf16_quad(const uint16_t *from) {
+    uint2 pairs = *(const uint2 *)from;
+    float2 low = unpack_bf16(pairs.x), high = unpack_bf16(pairs.y);
+    return make_float4(low.x, low.y, high.x, high.y);
+}
+
 // The error of rounding to bf16.
 DEVICE float4 bf16_remainder(float4 v) {
     float2 low = unpack_bf16(pack_bf16(v.x, v.y)), high = unpack_bf16(pack_bf16(v.z, v.w));

@@ -74,38 +74,74 @@ __global__ void __launch_bounds__(EXPERT_LIMIT)
     route[job.used + place] = weight(score) / total * scale;
 }
 
-// The order within an expert's groups varies from run to run, but no result depends on it.
+// The sum over this lane and those before it.
+DEVICE int warp_prefix_sum(int value) {
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+        int lane = threadIdx.x % 32,
+            before = __shfl_sync(ALL_LANES, value, max(lane - distance, 0));
+        value += lane >= distance ? before : 0;
+    }
+    return value;
+}
+
+// Every block counts all the choices, and then places those of its own rows. The order within an
+// expert's groups varies from run to run, but no result depends on it.
 __global__ void __launch_bounds__(EXPERT_LIMIT)
     group_kernel(PARAMETER group_job job, PARAMETER pdl_link link) {
-    __shared__ int counts[EXPERT_LIMIT], groups[EXPERT_LIMIT];
+    constexpr int WARPS = EXPERT_LIMIT / 32, AT_ONCE = 8;
+    __shared__ int counts[2][EXPERT_LIMIT]; // of the rows before the block's, and of the others
+    __shared__ int warp_groups[WARPS], ends[EXPERT_LIMIT];
     link.start_and_wait();
-    int expert = threadIdx.x, choices = job.rows * job.used, first_group = 0;
-    auto chosen = [&](int i) { return (int)job.route[i / job.used * job.used + i]; };
-    counts[expert] = 0;
-    for (int i = threadIdx.x; i < job.capacity; i += EXPERT_LIMIT)
+    int expert = threadIdx.x, lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    int first_row = blockIdx.x * job.rows / gridDim.x,
+        end = (blockIdx.x + 1) * job.rows / gridDim.x;
+    // A thread takes the same choice of every step-th row.
+    int step = EXPERT_LIMIT / job.used, choice = threadIdx.x % job.used;
+    int own = threadIdx.x / job.used < step ? threadIdx.x / job.used : job.rows;
+    auto chosen = [&](int row) { return (int)job.route[2 * row * job.used + choice]; };
+    counts[0][expert] = counts[1][expert] = 0;
+    __syncthreads();
+    for (int row = own; row < job.rows; row += AT_ONCE * step) {
+        int experts[AT_ONCE];
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++)
+            experts[i] = chosen(min(row + i * step, job.rows - 1));
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++)
+            if (row + i * step < job.rows)
+                atomicAdd(&counts[row + i * step >= first_row][experts[i]], 1);
+    }
+    __syncthreads();
+
+    int count = counts[0][expert] + counts[1][expert], groups = DIVIDE_UP(count, job.group_rows);
+    int through = warp_prefix_sum(groups);
+    if (lane == 31)
+        warp_groups[warp] = through;
+    __syncthreads();
+    int through_warp = warp_prefix_sum(warp_groups[lane]);
+    int total = __shfl_sync(ALL_LANES, through_warp, 31);
+    int first_group =
+        __shfl_sync(ALL_LANES, through_warp, warp) - warp_groups[warp] + through - groups;
+    for (int i = 0; blockIdx.x == 0 && i < groups; i++)
+        job.groups[1 + first_group + i] = expert;
+    if (blockIdx.x == 0 && expert == 0)
+        job.groups[0] = total;
+    counts[0][expert] += first_group * job.group_rows;
+    ends[expert] = first_group * job.group_rows + count;
+    __syncthreads();
+
+    for (int row = first_row + own; row < end; row += step) {
+        int place = atomicAdd(&counts[0][chosen(row)], 1);
+        job.places[row * job.used + choice] = place;
+        job.sources[place] = row;
+    }
+    for (int padded = blockIdx.x * WARPS + warp; padded < job.experts; padded += gridDim.x * WARPS)
+        for (int i = ends[padded] + lane; i < ROUND_UP(ends[padded], job.group_rows); i += 32)
+            job.sources[i] = -1;
+    for (int i = total * job.group_rows + blockIdx.x * EXPERT_LIMIT + threadIdx.x; i < job.capacity;
+         i += gridDim.x * EXPERT_LIMIT)
         job.sources[i] = -1;
-    __syncthreads();
-#pragma unroll 4
-    for (int i = threadIdx.x; i < choices; i += EXPERT_LIMIT)
-        atomicAdd(&counts[chosen(i)], 1);
-    __syncthreads();
-    groups[expert] = DIVIDE_UP(counts[expert], job.group_rows);
-    __syncthreads();
-    if (expert < job.experts) {
-        for (int other = 0; other < expert; other++)
-            first_group += groups[other];
-        for (int i = 0; i < groups[expert]; i++)
-            job.groups[1 + first_group + i] = expert;
-        if (expert == job.experts - 1)
-            job.groups[0] = first_group + groups[expert];
-        counts[expert] = first_group * job.group_rows;
-    }
-    __syncthreads();
-    for (int i = threadIdx.x; i < choices; i += EXPERT_LIMIT) {
-        int place = atomicAdd(&counts[chosen(i)], 1);
-        job.places[i] = place;
-        job.sources[place] = i / job.used;
-    }
 }
 
 DEVICE void add_biases(const combine_job &job, int row, int column, float (&sums)[4]) {
@@ -121,6 +157,7 @@ DEVICE void add_biases(const combine_job &job, int row, int column, float (&sums
 }
 
 // A thread takes four columns, and loads those of eight experts at once.
+template <bool ROUNDED>
 __global__ void __launch_bounds__(COMBINE_THREADS, 16)
     combine_kernel(PARAMETER combine_job job, PARAMETER pdl_link link) {
     constexpr int AT_ONCE = 8;
@@ -157,8 +194,11 @@ __global__ void __launch_bounds__(COMBINE_THREADS, 16)
             weights[i] = first + i < job.used ? job.route[(2 * row + 1) * job.used + choice] : 0;
         }
 #pragma unroll
-        for (int i = 0; i < AT_ONCE; i++)
-            results[i] = *(const float4 *)(job.results + (size_t)places[i] * job.stride + column);
+        for (int i = 0; i < AT_ONCE; i++) {
+            size_t at = (size_t)places[i] * job.stride + column;
+            results[i] = ROUNDED ? load_bf16_quad((const uint16_t *)job.results + at)
+                                 : *(const float4 *)(job.results + at);
+        }
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++) {
             sums[0] = fmaf(weights[i], results[i].x, sums[0]);
@@ -190,10 +230,12 @@ void cuda_launch_choose(launcher *launcher, const choose_job *job) {
 }
 
 void cuda_launch_group(launcher *launcher, const group_job *job) {
-    launch(launcher, group_kernel, 1, EXPERT_LIMIT, 0, *job);
+    int blocks = MIN(DIVIDE_UP(job->rows * job->used, EXPERT_LIMIT), launcher->gpu->sm_count);
+    launch(launcher, group_kernel, blocks, EXPERT_LIMIT, 0, *job);
 }
 
 void cuda_launch_combine(launcher *launcher, const combine_job *job) {
     dim3 grid(job->rows, DIVIDE_UP(job->width, 4 * COMBINE_THREADS));
-    launch(launcher, combine_kernel, grid, COMBINE_THREADS, 0, *job);
+    launch(launcher, job->rounded ? combine_kernel<true> : combine_kernel<false>, grid,
+           COMBINE_THREADS, 0, *job);
 }

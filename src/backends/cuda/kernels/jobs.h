@@ -196,6 +196,8 @@ struct embed_job {
     float *out;
     int rows, width;
     float scale;
+    int tiles, first_column; // of the table
+    bool pads;               // a row with no token takes the table's first, and is not left alone
 };
 
 // out[r] = in[batch[r].index]
@@ -237,6 +239,8 @@ struct chain_job {
     struct norm_step steps[CHAIN_LIMIT];
     int count, rows, width;
     bool tiled;
+    bool split;          // as in convert_job
+    uint16_t *converted; // NULL, or a tiled operand for the final result; only in the chain kernel
 };
 
 // Attention
@@ -386,6 +390,9 @@ struct product_job {
     const int32_t *sources; // [rows]; negative for the padding at the end of a group
     int group_rows;
     bool groups_ready; // `groups` may be read before the PDL wait
+    // Only for the wide kernel:
+    bool gathers;    // row r is row sources[r] of `in`
+    bool rounds_out; // `out` is bf16, with no bias or addend
 };
 
 // Rounds a product's input to int8, with a scale for every 32 values, as the int8 kernel reads it.
@@ -395,7 +402,7 @@ struct quantise_job {
     const int32_t *sources;  // NULL, or as in product_job
     uint8_t *out;            // cuda_int8_size bytes
     int rows, width;
-    int group_shift; // of the weights
+    int group_shift; // from cuda_int8_group_shift
     bool sums;       // for weights with offsets
 };
 
@@ -493,6 +500,7 @@ struct combine_job {
     float *out;
     int rows, used, width, stride;
     struct row_gate_job gate; // if its rows are not 0, its gated input is added to `addend`
+    bool rounded;             // the results are bf16
 };
 
 // Images and audio; program.h defines the ops
@@ -654,8 +662,11 @@ bool cuda_batch_clusters(const struct gpu *gpu, const struct product_job *job);
 // These two need an even width. Unless `clustered` they write floats, with bias and addend; or if
 // gated only an operand, with no addend.
 void cuda_launch_batch(struct launcher *launcher, const struct product_job *job);
-void cuda_launch_wide(struct launcher *launcher, const struct product_job *job);
+// `counter` is zero on the device before and after.
+void cuda_launch_wide(struct launcher *launcher, const struct product_job *job, uint32_t *counter);
 size_t cuda_int8_size(int rows, int tiles);
+// Of the groups in which the kernel multiplies weights of this format.
+int cuda_int8_group_shift(const struct format *format);
 void cuda_launch_quantise(struct launcher *launcher, const struct quantise_job *job);
 // As cuda_batch_slices. Sliced sums never take more than cuda_int8_sums_limit bytes.
 int cuda_int8_slices(const struct gpu *gpu, const struct product_job *job);

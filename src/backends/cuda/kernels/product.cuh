@@ -66,12 +66,14 @@ template <int BAND> DEVICE int2 place_patch(int index, int columns, int groups) 
     return make_int2(within / height, first + within % height);
 }
 
+constexpr float SILU_SLOPE = -1.442695f, GELU_SLOPE = -2.3022082f, GELU_BEND = -0.10294324f;
+
 // SiLU and the tanh form of GELU are both x times a sigmoid. So is the exact GELU, to within 4e-6,
 // with a minimax fit of the normal distribution's logit.
 DEVICE float activate(int activation, float x) {
     if (activation == ACTIVATE_SQUARED_RELU)
         return x < 0 ? 0 : x * x;
-    float slope = activation == ACTIVATE_GELU ? fmaf(x * x, -0.10294324f, -2.3022082f) : -1.442695f;
+    float slope = activation == ACTIVATE_GELU ? fmaf(x * x, GELU_BEND, GELU_SLOPE) : SILU_SLOPE;
     if (activation == ACTIVATE_EXACT_GELU) {
         float s = x * x, high = fmaf(fmaf(s, -3.22898841e-6f, 8.82381278e-5f), s, 3.60274552e-4f);
         slope = fmaf(fmaf(high, s, -0.105226688f), s, -2.30204539f);
@@ -167,7 +169,7 @@ DEVICE void write_floats(const product_job &job, int slice, int first_row, int s
                          float (&sums)[COUNT], float sum_scale) {
     strip_place place = place_strip(job, strip);
     const product_part &part = job.parts[place.part];
-    int lane = threadIdx.x % 32, column = place.strip * TILE_ROWS + lane / 4 * 2;
+    int lane = opaque_thread_index() % 32, column = place.strip * TILE_ROWS + lane / 4 * 2;
     int rows = job.rows - first_row - lane % 4 * 2;
     if (column >= part.width)
         return;
@@ -211,29 +213,42 @@ struct gated_biases {
     }
 };
 
-template <int COUNT>
+// Calls `use` with a function of a gate and an up. Those of the common activations have no
+// branches, so that the work on many values can be interleaved.
+template <class Use> DEVICE void with_gate(int activation, Use use) {
+    bool gelu = activation == ACTIVATE_GELU;
+    float bend = gelu ? GELU_BEND : 0, slope = gelu ? GELU_SLOPE : SILU_SLOPE;
+    if (gelu || activation == ACTIVATE_SILU)
+        use([=](float x, float up) {
+            return __fdividef(x, 1 + fast_exp2(fmaf(x * x, bend, slope) * x)) * up;
+        });
+    else if (activation == ACTIVATE_CLAMPED_SWIGLU)
+        use([](float x, float up) { return clamped_swiglu(x, up); });
+    else
+        use([=](float x, float up) { return activate(activation, x) * up; });
+}
+
+// Writes the rows below `rows`. With a RUN, a multiple of 8, it writes whole runs of that many.
+template <int RUN = 0, int COUNT>
 DEVICE void write_gated(int activation, const float (&sums)[2][COUNT], float sum_scale,
                         const gated_biases &biases, uint16_t *operand, int first_row, int rows,
                         int first_column, int width, bool tiled) {
-    int lane = threadIdx.x % 32;
-    auto write = [&](auto clamped) {
+    int lane = opaque_thread_index() % 32;
+    with_gate(activation, [&](auto gate) {
         auto gated = [&](int at) {
-            float gate = fmaf(sums[0][at], sum_scale, biases.values[0][at / 2 % 2]);
-            float up = fmaf(sums[1][at], sum_scale, biases.values[1][at / 2 % 2]);
-            return clamped() ? clamped_swiglu(gate, up) : activate(activation, gate) * up;
+            return gate(fmaf(sums[0][at], sum_scale, biases.values[0][at / 2 % 2]),
+                        fmaf(sums[1][at], sum_scale, biases.values[1][at / 2 % 2]));
         };
 #pragma unroll
         for (int i = 0; i < COUNT / 2; i++) {
             int row = first_row + i / 2 * 8 + lane % 4 * 2 + i % 2, at = i / 2 * 4 + i % 2;
-            if (row < rows)
+            if (RUN && 4 * i % MAX(RUN, 1) == 0 && first_row + 4 * i >= rows)
+                break;
+            if (RUN || row < rows)
                 store_operand_pair(operand, row, first_column + lane / 4 * 2, width, tiled,
                                    gated(at), gated(at + 2));
         }
-    };
-    if (activation == ACTIVATE_CLAMPED_SWIGLU)
-        write(constant<true>());
-    else
-        write(constant<false>());
+    });
 }
 
 #endif

@@ -9,6 +9,7 @@
 #include "backends/cuda/kernels/product.cuh"
 
 #include <initializer_list>
+#include <string.h>
 
 namespace {
 
@@ -55,11 +56,8 @@ template <bool NARROW> struct tile_order {
 constexpr int QUANTISE_THREADS = 128, QUANTISE_TILES = 4;
 
 DEVICE float4 load_quad(const quantise_job &job, int row, int column) {
-    if (job.operand) {
-        uint2 pairs = *(const uint2 *)(job.operand + operand_index(row, column, job.width, false));
-        float2 low = unpack_bf16(pairs.x), high = unpack_bf16(pairs.y);
-        return make_float4(low.x, low.y, high.x, high.y);
-    }
+    if (job.operand)
+        return load_bf16_quad(job.operand + operand_index(row, column, job.width, false));
     return column < job.width ? *(const float4 *)(job.floats + (size_t)row * job.width + column)
                               : make_float4(0, 0, 0, 0);
 }
@@ -153,7 +151,7 @@ template <bool NARROW> struct byte_fragment {
     // `expanded` has the scales that lane `source` of each four worked out, and those of each next
     // group are 4 / GROUPS lanes on.
     template <int CODE>
-    __device__ __forceinline__ void load(const format &format, const uint8_t *tile, int index,
+    __device__ __forceinline__ void load(const format &format, const uint8_t *tile,
                                          const tile_fragment<CODE> &expanded, int source) {
 #pragma unroll
         for (int step = 0; step < 4; step++)
@@ -163,10 +161,10 @@ template <bool NARROW> struct byte_fragment {
         for (int group = 0; group < order::GROUPS; group++)
             scales[group] = unpack_bf16(__shfl_sync(ALL_LANES, expanded.byte_scales(),
                                                     source + 4 * group / order::GROUPS, 4));
-        if (!format.has_offsets)
-            return;
-        float2 both = expanded.byte_offsets();
-        uint32_t offset = pack_f16(both.x * SUM_SHIFT, both.y * SUM_SHIFT);
+    }
+
+    // Likewise for the two float16 offsets that this lane worked out, in tile number `index`.
+    __device__ __forceinline__ void keep_offsets(uint32_t offset, int index, int source) {
         if constexpr (!NARROW)
             offset = __shfl_sync(ALL_LANES, offset, source + (threadIdx.x & 2), 4);
         offsets[0] = order::owns(index) && (index & 1) == 0 ? offset : offsets[0];
@@ -201,18 +199,67 @@ template <bool NARROW> struct byte_fragment {
     }
 };
 
+// Q6_K's groups of 16 would take half as much float work again. But its bytes have two bits to
+// spare, so two groups share the larger of their scales, and the other's bytes shrink to suit it.
+// That rounds them to a quarter of the larger group's step.
+constexpr int JOINED_CODE = CODE_COMPACT + 6;
+
+// Multiplies signed bytes by `ratio` / 256, two at a time. The ratio is from -255 to 256.
+DEVICE uint32_t shrink_bytes(uint32_t bytes, int ratio) {
+    uint32_t biased = bytes ^ 0x80808080, bias = (0x807f - 128 * ratio) * 0x10001u;
+    return __byte_perm((biased & 0x00ff00ff) * ratio + bias,
+                       __byte_perm(biased, 0, 0x4341) * ratio + bias, 0x7351) ^
+           0x80808080;
+}
+
+DEVICE void load_joined(byte_fragment<false> &weights, const format &format, const uint8_t *tile) {
+    using order = tile_order<false>;
+    tile_fragment<JOINED_CODE> expanded;
+    expanded.load_scales(format, tile, tile + format.tile_bytes, threadIdx.x % 32);
+    float2 own = unpack_bf16(expanded.byte_scales());
+    float2 other = unpack_bf16(__shfl_xor_sync(ALL_LANES, expanded.byte_scales(), 1));
+    // Of two scales that differ only in sign, both lanes take the same.
+    auto larger = [](float a, float b) {
+        float high = fmaxf(a, b), low = fminf(a, b);
+        return high >= -low ? high : low;
+    };
+    auto ratio = [](float scale, float joint) {
+        return __float_as_uint(fmaf(fmaxf(__fdividef(scale, joint), -255.0f / 256), 256, ORIGIN));
+    };
+    float2 joint = make_float2(larger(own.x, other.x), larger(own.y, other.y));
+    uint32_t scales = pack_bf16(joint.x, joint.y);
+    uint32_t ratios = __byte_perm(ratio(own.x, joint.x), ratio(own.y, joint.y), 0x5410);
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        weights.scales[half] = unpack_bf16(__shfl_sync(ALL_LANES, scales, 2 * half, 4));
+        int both = __shfl_sync(ALL_LANES, ratios, 2 * half + threadIdx.x % 4 / 2, 4);
+#pragma unroll
+        for (int step = 2 * half; step < 2 * half + 2; step++) {
+            uint2 bytes =
+                expanded.load_bytes(format, tile, order::lane_column(), order::step_column(step));
+            weights.bytes[step] = {shrink_bytes(bytes.x, (int16_t)both),
+                                   shrink_bytes(bytes.y, both >> 16)};
+        }
+    }
+}
+
 // With groups of 32, two lanes would work out the same scales, so each takes another strip's.
 template <int CODE, bool NARROW>
 DEVICE void load_strips(byte_fragment<NARROW> (&weights)[2], const format &format,
                         const uint8_t *tiles, int index) {
     int lane = threadIdx.x % 32, size = staged_tile_bytes(format);
-    tile_fragment<CODE> expanded;
+    tile_fragment<CODE> expanded[2];
 #pragma unroll
     for (int s = 0; s < 2; s++) {
         const uint8_t *own = tiles + (NARROW ? s : lane % 2) * size;
         if (NARROW || s == 0)
-            expanded.load_scales(format, own, own + format.tile_bytes, lane);
-        weights[s].load(format, tiles + s * size, index, expanded, NARROW ? 0 : s);
+            expanded[s].load_scales(format, own, own + format.tile_bytes, lane);
+        weights[s].load(format, tiles + s * size, expanded[NARROW ? s : 0], NARROW ? 0 : s);
+    }
+#pragma unroll
+    for (int s = 0; format.has_offsets && s < 2; s++) {
+        float2 both = expanded[NARROW ? s : 0].byte_offsets();
+        weights[s].keep_offsets(pack_f16(both.x * SUM_SHIFT, both.y * SUM_SHIFT), index, s);
     }
 }
 
@@ -276,12 +323,26 @@ struct int8_launch {
 // of their own.
 constexpr int ANY_CODE = 0;
 
-template <int CODE, bool NARROW>
+// A format, with the sizes of Q4_K or of Q6_K as constants.
+template <int CODE> SHARED_CODE format k_quant(format known) {
+    constexpr bool Q6_K = CODE == JOINED_CODE;
+    known.has_offsets = known.group_shift = !Q6_K;
+    known.header_shift = 2, known.header_bytes = Q6_K ? 32 : 64;
+    known.compact.entry_bits = Q6_K ? 16 : 24, known.tile_bytes = Q6_K ? 832 : 560;
+    return known;
+}
+
+template <int CODE> bool is_k_quant(const format &given) {
+    format known = k_quant<CODE>(given);
+    return given.code == CODE && !memcmp(&known, &given, sizeof known);
+}
+
+template <int CODE, bool NARROW, bool K_QUANT = false>
 __global__ void __launch_bounds__(THREADS, BLOCKS_IN_SM)
     int8_kernel(PARAMETER int8_launch launch, PARAMETER pdl_link link) {
     constexpr int SPAN = tile_order<NARROW>::SPAN, CODE_BYTES = 128 * (CODE % CODE_COMPACT);
     const product_job &job = launch.job.product;
-    const format &format = job.format;
+    const format known = k_quant<CODE>(job.format), &format = K_QUANT ? known : job.format;
     link.start_and_wait();
     int columns = DIVIDE_UP(job.strips, 2 * WARPS);
     int groups = job.slots ? job.groups[0] : DIVIDE_UP(job.rows, ROWS);
@@ -329,14 +390,16 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_IN_SM)
         __syncthreads();
         if (tile + 1 < end)
             request(tile + 1);
-        auto load = [&](auto code) {
-            load_strips<code()>(weights, format,
-                                stage + SUMS_AT + threadIdx.x / 32 * 2 * tile_bytes, tile);
-        };
-        if constexpr (CODE == ANY_CODE)
+        const uint8_t *tiles = stage + SUMS_AT + threadIdx.x / 32 * 2 * tile_bytes;
+        auto load = [&](auto code) { load_strips<code()>(weights, format, tiles, tile); };
+        if constexpr (CODE == ANY_CODE) {
             with_quantised_code(format.code, load);
-        else
+        } else if constexpr (CODE == JOINED_CODE) {
+            load_joined(weights[0], format, tiles);
+            load_joined(weights[1], format, tiles + tile_bytes);
+        } else {
             load(constant<CODE>());
+        }
         multiply_rows<0>(weights, stage, skipped_rows, sums);
         if (both_halves)
             multiply_rows<8>(weights, stage, 0, sums);
@@ -350,8 +413,9 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_IN_SM)
         return;
     int rows = both_halves ? job.rows : min(job.rows, first_row + ROWS / 2);
     if (job.gated) {
-        write_gated(job.activation, sums, 1, {job, first_row, strip}, job.parts[0].operand,
-                    first_row, rows, strip / 2 * TILE_ROWS, job.parts[0].width, false);
+        write_gated<ROWS / 2>(job.activation, sums, 1, {job, first_row, strip},
+                              job.parts[0].operand, first_row, rows, strip / 2 * TILE_ROWS,
+                              job.parts[0].width, false);
     } else {
 #pragma unroll
         for (int i = 0; i < 4; i++)
@@ -369,6 +433,10 @@ int count_blocks(const product_job &job) {
 
 size_t cuda_int8_size(int rows, int tiles) {
     return (size_t)DIVIDE_UP(rows, ROWS) * tiles * BLOCK_BYTES;
+}
+
+int cuda_int8_group_shift(const format *format) {
+    return is_k_quant<JOINED_CODE>(*format) ? 1 : format->group_shift;
 }
 
 void cuda_launch_quantise(launcher *launcher, const quantise_job *job) {
@@ -391,12 +459,13 @@ size_t cuda_int8_sums_limit(const gpu *gpu) {
 void cuda_launch_int8(launcher *launcher, const int8_job *job) {
     const format &format = job->product.format;
     int sums = (format.has_offsets ? 1 + (job->product.tiles % 2) : 0) * SUMS_BYTES;
-    auto kernel = !format.group_shift
-                      ? (format.code == CODE_COMPACT + 6 ? int8_kernel<CODE_COMPACT + 6, true>
-                                                         : int8_kernel<ANY_CODE, true>)
-                  : format.code == 4                ? int8_kernel<4, false>
-                  : format.code == CODE_COMPACT + 4 ? int8_kernel<CODE_COMPACT + 4, false>
-                                                    : int8_kernel<ANY_CODE, false>;
+    constexpr int COMPACT_4 = CODE_COMPACT + 4;
+    auto kernel = is_k_quant<JOINED_CODE>(format) ? int8_kernel<JOINED_CODE, false, true>
+                  : is_k_quant<COMPACT_4>(format) ? int8_kernel<COMPACT_4, false, true>
+                  : !format.group_shift           ? int8_kernel<ANY_CODE, true>
+                  : format.code == 4              ? int8_kernel<4, false>
+                  : format.code == COMPACT_4      ? int8_kernel<COMPACT_4, false>
+                                                  : int8_kernel<ANY_CODE, false>;
     int patches = count_blocks(job->product), round = BLOCKS_IN_SM * launcher->gpu->sm_count;
     int halved = !job->product.slots && job->slices == 1 && 2 * (patches % round) <= round
                      ? patches % round

@@ -58,22 +58,34 @@ __global__ void end_kernel(int, PARAMETER pdl_link link) {
 // A thread decodes what one lane of a product would: 16 columns.
 template <int CODE> __global__ void embed_kernel(PARAMETER embed_job job, PARAMETER pdl_link link) {
     link.start_and_wait();
-    int token = job.batch[blockIdx.x].token, tiles = DIVIDE_UP(job.width, TILE_COLUMNS);
+    int token = job.batch[blockIdx.x].token, end = job.first_column + job.width;
+    if (token < 0 && !job.pads)
+        return;
+    token = max(token, 0);
     float *out = job.out + (size_t)blockIdx.x * job.width;
-    for (int i = threadIdx.x; i < 4 * tiles && token >= 0; i += THREADS) {
-        size_t strip = (size_t)(token / TILE_ROWS) * job.format.terms;
-        tile_run run = strip_run(job.format, job.weights + strip * strip_bytes(&job.format, tiles),
-                                 tiles, i / 4);
+    const uint8_t *strip = job.weights + (size_t)(token / TILE_ROWS) * job.format.terms *
+                                             strip_bytes(&job.format, job.tiles);
+    for (int i = job.first_column / 16 + threadIdx.x; 16 * i < end; i += THREADS) {
+        tile_run run = strip_run(job.format, strip, job.tiles, i / 4);
         tile_fragment<CODE> fragment;
         uint32_t a[4][4];
         fragment.load(job.format, run.tiles, run.headers, token % TILE_ROWS / 2 * 4 + i % 4);
         fragment.decode(job.format, a);
+        float values[16];
 #pragma unroll
         for (int c = 0; c < 16; c++) {
             float2 two = unpack_bf16(token % 2 ? a[c / 4][(c & 2) + 1] : a[c / 4][c & 2]);
-            if (16 * i + c < job.width)
-                out[16 * i + c] = (c % 2 ? two.y : two.x) * fragment.WEIGHT_SCALE * job.scale;
+            values[c] = (c % 2 ? two.y : two.x) * fragment.WEIGHT_SCALE * job.scale;
         }
+        int first = 16 * i - job.first_column;
+        bool whole = (job.first_column | job.width) % 16 == 0;
+#pragma unroll
+        for (int c = 0; whole && c < 16; c += 4)
+            *(float4 *)(out + first + c) = {values[c], values[c + 1], values[c + 2], values[c + 3]};
+#pragma unroll
+        for (int c = 0; !whole && c < 16; c++)
+            if (first + c >= 0 && first + c < job.width)
+                out[first + c] = values[c];
     }
 }
 
@@ -147,7 +159,14 @@ __global__ void __launch_bounds__(32 * CHAIN_WARP_LIMIT, 2)
     chain_kernel(PARAMETER chain_job job, PARAMETER pdl_link link) {
     link.start();
     prefetch_parameters(job);
-    chain_steps<QUADS, true>(job, link, blockIdx.x, true, [](int, float4) {});
+    int row = job.split ? 2 * blockIdx.x : blockIdx.x;
+    chain_steps<QUADS, true>(job, link, blockIdx.x, true, [&](int column, float4 quad) {
+        if (job.converted)
+            store_operand_quad(job.converted, row, column, job.width, true, quad);
+        if (job.split)
+            store_operand_quad(job.converted, row + 1, column, job.width, true,
+                               bf16_remainder(quad));
+    });
 }
 
 // The largest cluster of blocks that each fill an SM. On a small GPU or a MIG slice it is small.
