@@ -10,7 +10,7 @@ enum { TABLE_SHARE = 8 };
 
 // Whether the lookup's value is nothing but a row of one table.
 static bool is_plain(const struct program *program, const struct lookup *lookup) {
-    return !lookup->ngrams && lookup->columns == program->values[lookup->value].width;
+    return lookup->table.rows && lookup->columns == program->values[lookup->value].width;
 }
 
 // Lookups in the same table share its matrix.
