@@ -6,7 +6,7 @@
 #include "base/numbers.h"
 
 // More than this at once would still be arriving when the next kernel reads its input.
-enum { BURST_BYTES = 3500 << 10 };
+enum { BURST_BYTES = 2 << 20 };
 // A smaller product is bound by latency.
 enum { LARGE_BYTES = 8 << 20 };
 enum { OPS_AHEAD = 24 };

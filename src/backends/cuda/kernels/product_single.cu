@@ -214,9 +214,15 @@ __global__ void __maxnreg__(REGISTERS)
     const warp_work work(launch, warp);
     weight_ring<KIND == KIND_RARE> ring(launch, work, job.route ? product.slots[expert] : nullptr,
                                         warp);
+    // A burst of copies holds up other loads: with PDL those of the kernel that is still running,
+    // and otherwise those of the input. Experts are known too late to take their time.
+    int early_stages = HAS_OVERLAP ? launch.stages : 1;
 #pragma unroll 1
-    for (int stage = 0; stage < launch.stages; stage++)
+    for (int stage = 0; stage < early_stages; stage++) {
+        if (stage && !job.route && ring.next_round < work.rounds)
+            ring.copies.wait(stage - 1, 0, launch.stages);
         ring.request(launch, work, stage);
+    }
     if (warp < 4) // one on each scheduler
         prefetch_parameters(launch);
 
@@ -244,17 +250,16 @@ __global__ void __maxnreg__(REGISTERS)
         early->load();
     if (!job.chain.count && !job.merge.rows) // else, no need to wait for every stage
         copy_wait<0>();
+    if (early_stages < launch.stages)
+        ring.request(launch, work, early_stages);
     __syncthreads();
-    if (HAS_OVERLAP)
-        prefetch_later_weights(launch, element);
+    prefetch_later_weights(launch, element);
     with_code_of_kind<KIND>(product.format.code, [&](auto code) {
         sum_slices<code()>(launch, work, ring, lane,
                            input + work.first_tile * TILE_COLUMNS + 16 * lane,
                            sums + work.team * STRIP_SUMS + lane / 4 * 2 * SLICE_LIMIT + work.slice);
     });
 
-    if (!HAS_OVERLAP) // only now has the bus time to spare
-        prefetch_later_weights(launch, element);
     epilogue<1> result;
     if (is_early) {
         result = *early;
