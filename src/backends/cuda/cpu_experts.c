@@ -1,5 +1,6 @@
 #include "backends/cuda/cpu_experts.h"
 
+#include "backends/cuda/kernels/product_integer.h"
 #include "backends/cuda/pack.h"
 #include "base/numbers.h"
 #include "base/system.h"
@@ -30,23 +31,21 @@ static struct host_product describe(const struct cuda_backend *cuda, const struc
         .accumulator = cuda->accumulator,
         .weights = cuda_address(slot, backend_expert_offset(&cuda->backend, set, part)),
         .strips = part_rows(set, part) / TILE_ROWS,
-        .tiles = part_columns(set, part) / TILE_COLUMNS};
+        .tiles = part_columns(set, part) / TILE_COLUMNS,
+        .integer = cuda_has_integer_experts(cuda, set)};
 }
 
-// A task takes some microseconds. Strips come in fours.
-static int task_strips(const struct host_product *product) {
-    return product->tiles < 32 ? 4 : 2;
-}
-
+// A task takes some microseconds.
 static int count_tasks(const struct host_product *product) {
-    return product->strips / task_strips(product);
+    int tasks = DIVIDE_UP(product->strips * product->tiles, product->integer ? 256 : 88);
+    return MIN(tasks, product->strips);
 }
 
 static void multiply_strips(void *context, int task, int thread) {
     (void)thread;
     struct host_product product = *(const struct host_product *)context;
-    product.strips = task_strips(&product);
-    size_t first = (size_t)task * (size_t)product.strips;
+    size_t first = (size_t)task * (size_t)product.strips / (size_t)count_tasks(&product);
+    product.strips = (task + 1) * product.strips / count_tasks(&product) - (int)first;
     product.weights += first * (size_t)strip_bytes(product.format, product.tiles);
     product.out += first * TILE_ROWS;
     host_product_run(&product);
@@ -102,7 +101,8 @@ static enum status multiply_on_gpu(const struct probe *probe, int part, struct e
                                   sizeof *probe->input * (size_t)columns, error));
     // The stream that `read` uses.
     struct launcher launcher = {.gpu = &probe->cuda->gpu, .stream = cudaStreamPerThread};
-    cuda_launch_single(&launcher, &(struct single_job){.product = job});
+    (cuda_has_integer_experts(probe->cuda, probe->set) ? cuda_launch_integer : cuda_launch_single)(
+        &launcher, &(struct single_job){.product = job});
     TRY(cuda_check(launcher.error, "multiply a probe", error));
     return backend->functions->read(backend, probe->on_gpu, job.parts[0].out,
                                     sizeof(float) * (size_t)rows, error);
@@ -143,7 +143,7 @@ static enum status run_probe(struct probe *probe, struct error *error) {
     struct cuda_backend *cuda = probe->cuda;
     TRY(cuda->backend.functions->write(&cuda->backend, probe->device, probe->slot, probe->input_at,
                                        error));
-    if (cuda->accumulator.products)
+    if (cuda->accumulator.products || cuda_has_integer_experts(cuda, probe->set))
         return compare(probe, error);
     enum status status = STATUS_NUMERIC;
     for (size_t i = 0; status == STATUS_NUMERIC && i < COUNT_OF(accumulators); i++) {
@@ -203,6 +203,22 @@ bool mailbox_await(const uint32_t *word, const atomic_bool *ended) {
     }
 }
 
+static bool await_activation(const struct cpu_work *work, int choice, int inner) {
+    if (!mailbox_await(&work->mailbox->summed[choice], work->ended))
+        return false;
+    // The GPU writes four values at once.
+    const uint16_t *hidden = work->buffers->hidden + choice * inner;
+    unsigned spins = 0;
+    for (int i = 0; i < inner; i += 4) {
+        while (__atomic_load_n(hidden + i, __ATOMIC_ACQUIRE) == NOT_ACTIVATED) {
+            if (atomic_load(work->ended))
+                return false;
+            pool_relax(++spins);
+        }
+    }
+    return true;
+}
+
 // The tasks are the gates and ups of all experts, and then their downs. They are handed out in that
 // order, so a down never waits for a task that no thread has.
 struct layer {
@@ -229,10 +245,13 @@ static void run_task(void *context, int task, int thread) {
     product.out =
         down ? buffers->results + rows * choice : buffers->sums + rows * (2 * choice + up);
     struct mailbox *mailbox = work->mailbox;
-    if (down && !mailbox_await(&mailbox->activated[choice], work->ended))
+    int inner = layer->parts[EXPERT_GATE].strips * TILE_ROWS;
+    if (down && !await_activation(work, choice, inner))
         return;
     multiply_strips(&product, within - up * layer->gate_tasks, thread);
     int done = atomic_fetch_add(&expert->tasks_done, 1) + 1;
+    for (int i = 0; done == layer->first_tasks && i < inner; i++)
+        buffers->hidden[choice * inner + i] = NOT_ACTIVATED;
     if (done == layer->first_tasks + down * layer->down_tasks)
         __atomic_store_n(down ? &mailbox->finished[choice] : &mailbox->summed[choice], 1,
                          __ATOMIC_RELEASE);

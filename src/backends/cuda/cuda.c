@@ -1,6 +1,7 @@
 #include "backends/cuda/cuda.h"
 
 #include "backends/cuda/cpu_experts.h"
+#include "backends/cuda/kernels/product_integer.h"
 #include "backends/cuda/memory.h"
 #include "backends/cuda/pack.h"
 #include "backends/cuda/plan.h"
@@ -27,6 +28,17 @@ enum status cuda_check(cudaError_t result, const char *action, struct error *err
 
 enum status cuda_enter(const struct backend *backend, struct error *error) {
     return cuda_check(cudaSetDevice(backend->card), "become the current device", error);
+}
+
+bool cuda_has_integer_experts(const struct cuda_backend *cuda, const struct expert_set *set) {
+    bool takes = cuda->integer_experts && cuda->gpu.bf16;
+    for (int part = 0; takes && part < EXPERT_PART_COUNT; part++) {
+        const struct matrix *matrix = &set->experts[0][part];
+        struct format format = cuda_format(&cuda->gpu, matrix->encoding);
+        takes = !matrix->source.rows ||
+                integer_product_takes(&format, cuda_padded(matrix->source.columns) / TILE_COLUMNS);
+    }
+    return takes;
 }
 
 static void cuda_close(struct backend *backend) {
@@ -196,6 +208,17 @@ static enum status open_gpu(struct cuda_backend *cuda, const struct cuda_profile
     return profile ? cuda_profile_check_code(profile, &cuda->gpu, error) : STATUS_OK;
 }
 
+static enum status choose_arithmetic(struct cuda_backend *cuda, struct error *error) {
+    const char *setting = getenv("QUERN_CUDA_EXPERTS");
+    cuda->integer_experts = setting && !strcmp(setting, "int8");
+    if (setting && *setting && !cuda->integer_experts && strcmp(setting, "bf16") != 0)
+        return FAIL(error, STATUS_ARGUMENT, "QUERN_CUDA_EXPERTS takes bf16 or int8, not '%.40s'",
+                    setting);
+    // Stored pages are found only by the arithmetic that wrote them.
+    cuda->backend.revision += cuda->integer_experts << 16;
+    return STATUS_OK;
+}
+
 enum status cuda_open_code(const struct backend_options *options,
                            const struct cuda_profile *profile, struct backend **backend,
                            struct error *error) {
@@ -207,6 +230,7 @@ enum status cuda_open_code(const struct backend_options *options,
                                             .repeatable_rows = FEW_ROWS,
                                             .preferred_rows = PREFERRED_ROWS},
                                 .pool = options->pool};
+    TRY(choose_arithmetic(&cuda, error));
     TRY(open_gpu(&cuda, profile, error));
     TRY(cuda_check(cudaStreamCreateWithFlags(&cuda.uploads, cudaStreamNonBlocking), "make a stream",
                    error));

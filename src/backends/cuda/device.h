@@ -9,6 +9,7 @@ struct cuda_backend {
     struct backend backend;
     struct gpu gpu;
     cudaStream_t uploads; // copies experts while a step runs
+    bool integer_experts; // QUERN_CUDA_EXPERTS=int8
     bool lacks_pinned;    // some memory from `pin` is not pinned, so kernels cannot read it
     double bus_rate;      // bytes a second, as kernels have lately copied experts
     // For experts on the CPU (cpu_experts.h).
@@ -16,6 +17,9 @@ struct cuda_backend {
     struct accumulator accumulator; // this GPU's; zeros until a probe has found it
     double cpu_weight_seconds;      // what a weight has lately taken
 };
+
+// Whether steps of few rows multiply these experts in integers (kernels/product_integer.h).
+bool cuda_has_integer_experts(const struct cuda_backend *cuda, const struct expert_set *set);
 
 // `action` completes "the GPU failed to ...".
 enum status cuda_check(cudaError_t result, const char *action, struct error *error);

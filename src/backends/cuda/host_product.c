@@ -305,6 +305,8 @@ void host_product_portable(const struct host_product *product) {
 }
 
 void host_product_run(const struct host_product *product) {
-    if (!host_product_avx512(product))
+    if (product->integer)
+        host_product_integer(product, 512);
+    else if (!host_product_avx512(product))
         host_product_portable(product);
 }

@@ -25,10 +25,14 @@ struct host_product {
     int strips, tiles;
     const uint16_t *in; // bf16 [tiles * TILE_COLUMNS]
     float *out;         // [strips * TILE_ROWS]
+    bool integer;       // as kernels/product_integer.h says, and not as tensor cores add
 };
 
-// Runs the fastest of the two below that can take the product. They give the same bits.
+// Runs the fastest kernel that can take the product.
 void host_product_run(const struct host_product *product);
+// Uses the widest vectors that the processor has, up to `vector_bits`. All give the same bits.
+void host_product_integer(const struct host_product *product, int vector_bits);
+// These two give the same bits.
 void host_product_portable(const struct host_product *product);
 // Takes codes of 4 bits that have no offsets of their own. Otherwise, or on a processor without
 // AVX-512, it returns false.

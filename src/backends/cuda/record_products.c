@@ -2,6 +2,7 @@
 #include "backends/cuda/record.h"
 
 #include "backends/cuda/feeding.h"
+#include "backends/cuda/kernels/product_integer.h"
 #include "backends/cuda/miss_handler.h"
 #include "backends/cuda/pack.h"
 #include "base/numbers.h"
@@ -9,7 +10,7 @@
 #include <assert.h>
 #include <string.h>
 
-enum kernel { KERNEL_SINGLE, KERNEL_BATCH, KERNEL_WIDE, KERNEL_INT8 };
+enum kernel { KERNEL_SINGLE, KERNEL_BATCH, KERNEL_WIDE, KERNEL_INT8, KERNEL_INTEGER };
 
 // A product that is being put together. Only the single kernel uses more than `job.product`.
 struct product {
@@ -105,6 +106,8 @@ static void launch_kernel(struct recorder *recorder, struct product product, int
         cuda_launch_single(recorder->launcher, &product.job);
     else if (product.kernel == KERNEL_BATCH)
         cuda_launch_batch(recorder->launcher, job);
+    else if (product.kernel == KERNEL_INTEGER)
+        cuda_launch_integer(recorder->launcher, &product.job);
     else if (product.kernel == KERNEL_WIDE)
         cuda_launch_wide(
             recorder->launcher, job,
@@ -486,14 +489,18 @@ int cuda_record_experts(struct recorder *recorder, const struct op *op) {
             ->bias = recorder_vector(recorder, op->experts.up_bias);
     job->activation = op->experts.activation;
     first.job.shares_input = true;
+    bool integer = (kernel == KERNEL_SINGLE || kernel == KERNEL_BATCH) &&
+                   cuda_has_integer_experts(recorder->plan->cuda, set);
     bool fetches = miss_handler_serves(recorder->plan, recorder->shape);
-    if (recorder->choose.rows &&
-        (fetches || kernel != KERNEL_SINGLE || !same_format(job->format, first.up_format)))
+    if (recorder->choose.rows && (fetches || integer || kernel != KERNEL_SINGLE ||
+                                  !same_format(job->format, first.up_format)))
         launch_choice(recorder);
     const int32_t *places = NULL;
     first.job.route = recorder_floats(recorder, op->experts.route);
     job->slots = cuda_address(recorder->plan->device,
                               gpu_slot_table(&recorder->plan->base, op->experts.set));
+    if (integer)
+        recorder_flush(recorder);
     if (fetches) {
         miss_handler_record_fetch(recorder, op, &first.job);
     } else if (kernel == KERNEL_WIDE) {
@@ -526,6 +533,8 @@ int cuda_record_experts(struct recorder *recorder, const struct op *op) {
         second.job.choose.route = NULL;
         end_route(recorder);
     }
+    if (integer) // it reads its rows as the kernel that it replaces would
+        first.kernel = second.kernel = KERNEL_INTEGER;
     const struct product products[2] = {first, second};
     if (is_fed(recorder))
         launch_fed_waves(recorder, op, products);

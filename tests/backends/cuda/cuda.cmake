@@ -47,6 +47,11 @@ add_test(NAME cuda_emulated_ampere COMMAND cuda_emulated_feed *the_cpu*)
 add_test(NAME cuda_emulated_hopper COMMAND cuda_emulated_feed experts_on_the_cpu*)
 set_tests_properties(cuda_emulated_ampere PROPERTIES ENVIRONMENT "QUERN_TEST_DEVICE=cuda;QUERN_TEST_SUMS=ampere")
 set_tests_properties(cuda_emulated_hopper PROPERTIES ENVIRONMENT "QUERN_TEST_DEVICE=cuda;QUERN_TEST_SUMS=hopper;QUERN_TEST_HBM=1")
+# With experts in integers.
+add_test(NAME cuda_emulated_integer_ops COMMAND cuda_emulated_ops *expert*)
+add_test(NAME cuda_emulated_integer_feed COMMAND cuda_emulated_feed *the_cpu*)
+set_tests_properties(cuda_emulated_integer_ops cuda_emulated_integer_feed PROPERTIES
+                     ENVIRONMENT "QUERN_TEST_DEVICE=cuda;QUERN_TEST_SUMS=ampere;QUERN_CUDA_EXPERTS=int8")
 add_executable(quern_emulated EXCLUDE_FROM_ALL $<TARGET_PROPERTY:quern,SOURCES>
                $<TARGET_OBJECTS:cuda_emulator>)
 foreach(property INCLUDE_DIRECTORIES COMPILE_DEFINITIONS LINK_LIBRARIES)

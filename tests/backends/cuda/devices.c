@@ -1,5 +1,6 @@
 // What the CUDA back end makes of GPUs that are short of something, on a mock of the runtime.
 #include "backends/cuda/cuda.h"
+#include "backends/cuda/kernels/product_integer.h"
 #include "backends/cuda/mock_runtime.h"
 #include "backends/cuda/pack.h"
 #include "base/system.h"
@@ -199,8 +200,9 @@ static void weights_keep_the_size_of_their_file(void **state) {
     device_close(&device);
 }
 
-// Returns false if the AVX-512 kernel does not take the encoding.
-static bool compare_host_products(const struct cuda_backend *cuda, struct encoding encoding) {
+// Returns false if the vector kernel does not take the encoding.
+static bool compare_host_products(const struct cuda_backend *cuda, struct encoding encoding,
+                                  bool integer) {
     enum { ROWS = 64, COLUMNS = 1024, BYTES = ROWS * COLUMNS * sizeof(float) };
     _Alignas(64) static uint8_t read[BYTES], packed[BYTES];
     struct error error;
@@ -223,10 +225,16 @@ static bool compare_host_products(const struct cuda_backend *cuda, struct encodi
         struct accumulator how = {round % 2 ? 16 : 8, round % 2 ? 25 : 24};
         struct host_product product = {
             &format, how, packed, ROWS / TILE_ROWS, COLUMNS / TILE_COLUMNS, in, got};
-        if (!host_product_avx512(&product))
+        if (integer ? !integer_product_takes(&format, product.tiles)
+                    : !host_product_avx512(&product))
             return false;
+        if (integer)
+            host_product_integer(&product, round % 2 ? 256 : 512);
         product.out = expected;
-        host_product_portable(&product);
+        if (integer)
+            host_product_integer(&product, 0);
+        else
+            host_product_portable(&product);
         for (int row = 0; row < ROWS; row++)
             REQUIRE(got[row] == expected[row], "%s: %a, not %a", encoding_name(encoding), got[row],
                     expected[row]);
@@ -234,18 +242,16 @@ static bool compare_host_products(const struct cuda_backend *cuda, struct encodi
     return true;
 }
 
-static void both_products_on_the_host_give_the_same_bits(void **state) {
+static void vector_products_on_the_host_give_the_portable_bits(void **state) {
     mock_cuda_choose(capability_find(86));
     struct device device = open_mock();
     struct cuda_backend *cuda = (struct cuda_backend *)device.backend;
     int taken = 0;
-    for (int i = 0; i < 2 * rig_encoding_count; i++) {
+    for (int i = 0; i < 4 * rig_encoding_count; i++) {
         cuda->gpu.expands_scales = i % 2;
-        taken += compare_host_products(cuda, rig_encodings[i / 2]);
+        taken += compare_host_products(cuda, rig_encodings[i / 4], i & 2);
     }
     device_close(&device);
-    if (!taken) // the processor lacks AVX-512
-        skip();
     assert_true(taken >= 6);
 }
 
@@ -262,7 +268,7 @@ static void a_profile_is_refused_by_name_where_it_cannot_hold(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(weights_keep_the_size_of_their_file),
-        cmocka_unit_test(both_products_on_the_host_give_the_same_bits),
+        cmocka_unit_test(vector_products_on_the_host_give_the_portable_bits),
         cmocka_unit_test(a_profile_is_refused_by_name_where_it_cannot_hold),
         cmocka_unit_test(a_launch_that_cannot_fit_is_refused_while_planning),
         cmocka_unit_test(a_table_is_loaded_only_where_there_is_room),

@@ -84,8 +84,13 @@ static enum status take_streamed_step(struct backend *backend, const struct prog
     TRY(backend->functions->plan(backend, program, &(struct plan_limits){{1, 1}, 1, CONTEXT},
                                  &bindings, &plan, error));
     // Experts that are too wide for a miss handler come in waves, which this feed lacks.
-    enum status status =
-        plan->misses ? take_step(backend, plan, text_steps[0], NULL, error) : STATUS_OK;
+    bool *integer = &((struct cuda_backend *)backend)->integer_experts;
+    enum status status = STATUS_OK;
+    for (int i = 0; plan->misses && i < 2 && status == STATUS_OK; i++) {
+        *integer = i;
+        status = take_step(backend, plan, text_steps[0], NULL, error);
+    }
+    *integer = false;
     backend->functions->free_plan(plan);
     return status;
 }

@@ -1,4 +1,4 @@
-// The GPU's side of a miss in a step of one row. No block waits for a later one, only for the host.
+// The GPU's side of a miss in a step of one row. No block waits for a later one.
 #include "backends/cuda/kernels/fetch.h"
 #include "backends/cuda/kernels/product.cuh"
 
@@ -7,7 +7,7 @@ namespace {
 constexpr int THREADS = 256;
 // Together the copying blocks have enough reads in flight to fill the bus. More would only delay
 // the messages.
-constexpr int COPY_BLOCKS = 12, READS_AT_ONCE = CHUNK_BYTES / sizeof(uint4) / THREADS;
+constexpr int COPY_BLOCKS = 10, READS_AT_ONCE = CHUNK_BYTES / sizeof(uint4) / THREADS;
 constexpr uint32_t STOPPED = 1u << 30; // more chunks than any guesses have
 
 template <class Word> DEVICE Word await_word(const Word *word) {
@@ -24,6 +24,7 @@ DEVICE void announce(uint32_t *word) {
         __threadfence_system();
         *(volatile uint32_t *)word = 1;
     }
+    __syncthreads(); // the fence would wait for any reads of the host that came next
 }
 
 DEVICE void round_input(const fetch_job &job, bool to_host) {
@@ -53,17 +54,18 @@ DEVICE void activate_for_cpu(const fetch_job &job, int choice) {
         float4 gate = __ldcv((const float4 *)sums);
         float4 up = product.gated ? __ldcv((const float4 *)(sums + inner)) : float4{};
         const float gates[] = {gate.x, gate.y, gate.z, gate.w}, ups[] = {up.x, up.y, up.z, up.w};
-        __align__(8) uint16_t hidden[4];
+        uint64_t four = 0;
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             epilogue<1> result(product, 0, choice, column + i, false, expert);
-            result.operand = hidden + i;
+            uint16_t hidden;
+            result.operand = &hidden;
             result.load();
             result.write(product, {gates[i]}, {ups[i]});
+            four |= (uint64_t)(hidden == NOT_ACTIVATED ? 0x7fff : hidden) << 16 * i;
         }
-        *(uint2 *)(job.cpu.hidden + choice * inner + column) = *(const uint2 *)hidden;
+        *(volatile uint64_t *)(job.cpu.hidden + choice * inner + column) = four;
     }
-    announce(&job.mailbox->activated[choice]);
 }
 
 DEVICE void copy_chunk(const order &copy, int chunk, int expert_bytes) {
@@ -97,9 +99,14 @@ DEVICE void copy_experts(const fetch_job &job, const order *orders, int block, i
     job.mailbox->copy_nanoseconds = (uint32_t)(device_nanoseconds() - start);
 }
 
-DEVICE void await_orders(const order *from, int count, order *to) {
-    if (threadIdx.x < count * sizeof(order) / sizeof(uint64_t))
-        ((uint64_t *)to)[threadIdx.x] = await_word((const uint64_t *)from + threadIdx.x);
+// Also passes them on, unless `relay` is NULL.
+DEVICE void await_orders(const order *from, int count, order *to, order *relay) {
+    if (threadIdx.x >= count * sizeof(order) / sizeof(uint64_t))
+        return;
+    uint64_t word = await_word((const uint64_t *)from + threadIdx.x);
+    ((uint64_t *)to)[threadIdx.x] = word;
+    if (relay)
+        ((volatile uint64_t *)relay)[threadIdx.x] = word;
 }
 
 // It runs beside the kernels between two fetches. Nothing waits for it until it has claimed a
@@ -109,7 +116,7 @@ __global__ void __launch_bounds__(THREADS)
     __shared__ order guesses[GUESSES];
     __shared__ uint32_t claim;
     uint64_t start = device_nanoseconds();
-    await_orders(job.mailbox->guesses, GUESSES, guesses);
+    await_orders(job.mailbox->guesses, GUESSES, guesses, nullptr);
     __syncthreads();
     uint32_t chunks = DIVIDE_UP(job.expert_bytes, CHUNK_BYTES), total = 0;
     for (const order &guess : guesses)
@@ -160,7 +167,8 @@ __global__ void __launch_bounds__(THREADS)
     if (block == 0)
         round_input(job, misses);
     if (misses)
-        await_orders(job.mailbox->orders, choices, orders);
+        await_orders(block ? job.progress->orders : job.mailbox->orders, choices, orders,
+                     block ? nullptr : job.progress->orders);
     while (stops_prefetch && *(volatile uint32_t *)&job.progress->done != claimed)
         __nanosleep(100);
     __syncthreads();

@@ -27,15 +27,18 @@ struct order {
 // Each side writes whole cache lines of its own.
 struct mailbox {
     // From the GPU.
-    uint32_t experts[CHOICE_LIMIT];   // their ids, plus 1
-    uint32_t activated[CHOICE_LIMIT]; // `hidden` has been written
-    uint32_t prefetched;              // chunks of this layer's guesses, plus 1
+    uint32_t experts[CHOICE_LIMIT]; // their ids, plus 1
+    uint32_t prefetched;            // chunks of this layer's guesses, plus 1
     uint32_t input_sent, copy_nanoseconds, unused[CHOICE_LIMIT - 3];
     // From the host.
     struct order orders[CHOICE_LIMIT];
     struct order guesses[GUESSES], padding[8 - GUESSES];   // for the next layer
     uint32_t summed[CHOICE_LIMIT], finished[CHOICE_LIMIT]; // `sums` and `results` have been written
 };
+
+// The CPU fills `hidden` with this NaN, and waits until it is gone. A flag would need a fence,
+// which takes long while copies fill the bus.
+enum { NOT_ACTIVATED = 0xffff };
 
 // Pinned memory for the experts that the CPU computes. Rows are whole tiles.
 struct cpu_buffers {
@@ -45,10 +48,10 @@ struct cpu_buffers {
     float *results;   // [choices][width]
 };
 
-// How far the copies of a layer's guesses have come, in chunks. It is on the device, and starts as
-// 0.
+// What a layer's blocks tell each other on the device. It starts as zeros.
 struct progress {
-    uint32_t claimed, done;
+    uint32_t claimed, done;            // chunks of the layer's guesses
+    struct order orders[CHOICE_LIMIT]; // the mailbox's, so that only one block polls across the bus
 };
 
 // Copies the guesses of `mailbox`, in order, until the next layer's fetch stops it.
