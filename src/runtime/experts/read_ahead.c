@@ -28,7 +28,7 @@ void read_ahead_expect(struct read_ahead *ahead, int set, const int32_t *ids, in
     ahead->hope += (usual_hope - ahead->hope) / 256;
     if (read_seconds <= 0 || slots->count < EXPERT_SPARE_SLOTS)
         return;
-    int wanted = (int)MIN(ahead->pause / read_seconds + ahead->hope, GUESS_LIMIT / 2);
+    int wanted = (int)MIN(ahead->pause / read_seconds + ahead->hope, LAYER_GUESSES);
     struct guess *guess = ahead->guesses, *end = guess + GUESS_LIMIT;
     for (int i = 0; i < count && wanted && slots->free_count; i++) {
         struct expert *expert = expert_slots_at(slots, set, ids[i]);

@@ -11,7 +11,8 @@
 #include "runtime/experts/expert_slots.h"
 
 // Guesses hold at most half of the spare slots, so that a request always has some.
-enum { GUESS_LIMIT = EXPERT_SPARE_SLOTS / 2 };
+// Those for two layers may be under way together.
+enum { GUESS_LIMIT = EXPERT_SPARE_SLOTS / 2, LAYER_GUESSES = GUESS_LIMIT / 2 };
 
 // It starts as zeros, but for the first two.
 struct read_ahead {
