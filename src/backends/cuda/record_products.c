@@ -217,19 +217,6 @@ static bool can_share_launch(const struct recorder *recorder, const struct op *f
                            program->matrices[first->linear.matrix].encoding));
 }
 
-// Notes that the last launch wrote a route. With this fence, kernels after the next may read it and
-// prefetch their experts before their PDL wait.
-static void end_route(struct recorder *recorder) {
-    recorder->launcher->fence = recorder->choose.rows == 1;
-    recorder->route_launch = recorder->launcher->count;
-    recorder->choose = (struct choose_job){0};
-}
-
-static void launch_choice(struct recorder *recorder) {
-    cuda_launch_choose(recorder->launcher, &recorder->choose);
-    end_route(recorder);
-}
-
 int cuda_record_linear(struct recorder *recorder, const struct op *op) {
     const struct op_linear *linear = &op->linear;
     const struct matrix *matrices = recorder->program->matrices,
@@ -266,13 +253,9 @@ int cuda_record_linear(struct recorder *recorder, const struct op *op) {
             job->in =
                 convert_input(recorder, op, &product, (struct convert_job){.rows = job->rows});
     }
-    if (product.kernel == KERNEL_SINGLE) {
-        product.job.choose = recorder->choose;
+    if (product.kernel == KERNEL_SINGLE)
         product.job.prefetch = recorder_prefetch(recorder, op + count);
-    }
     launch_product(recorder, &product);
-    if (product.job.choose.rows)
-        end_route(recorder);
     return count;
 }
 
@@ -280,6 +263,19 @@ int cuda_record_linear(struct recorder *recorder, const struct op *op) {
 static bool is_fed(const struct recorder *recorder) {
     return recorder->plan->feeding && !recorder->launcher->dry_run &&
            !miss_handler_serves(recorder->plan, recorder->shape);
+}
+
+// With this fence after one row's router, kernels after the next may read what it wrote, and
+// prefetch their experts before their PDL wait.
+static void end_route(struct recorder *recorder) {
+    recorder->launcher->fence = recorder->rows == 1;
+    recorder->route_launch = recorder->launcher->count;
+}
+
+static void launch_choice(struct recorder *recorder) {
+    cuda_launch_choose(recorder->launcher, &recorder->choose);
+    recorder->choose = (struct choose_job){0};
+    end_route(recorder);
 }
 
 // Whether the next op to route or to run experts runs those of this route.
@@ -323,7 +319,7 @@ int cuda_record_route(struct recorder *recorder, const struct op *op) {
                                 .groups_used = op->route.groups_used,
                                 .normalise = op->route.normalise,
                                 .sigmoid = op->route.scoring == SCORING_SIGMOID};
-    // One row's choice is deferred, to be fused into the next product.
+    // One row's choice is deferred, to be made in each of its experts' kernels.
     bool defers = recorder->rows == 1 && cuda_warp_chooses(&choose) && !is_fed(recorder) &&
                   experts_follow(recorder, op);
     if (defers)
@@ -331,7 +327,9 @@ int cuda_record_route(struct recorder *recorder, const struct op *op) {
             cuda_address(recorder->plan->device, recorder->plan->offsets.scores);
     launch_product(recorder, &product);
     recorder->choose = choose;
-    if (!defers)
+    if (defers)
+        end_route(recorder);
+    else
         launch_choice(recorder);
     if (is_fed(recorder))
         feeding_send_route(recorder, op);
@@ -445,8 +443,6 @@ static void launch_wave(struct recorder *recorder, const struct product products
             recorder->launcher->fence |= i == 0;
             job->groups_ready = i == 1;
         }
-        // With this one, the sum of the experts may read the route that the first product wrote.
-        recorder->launcher->fence |= product.job.choose.rows;
         launch_product(recorder, &product);
     }
 }
@@ -527,12 +523,7 @@ int cuda_record_experts(struct recorder *recorder, const struct op *op) {
     // Written and read once for each choice, these are most of a large step's bytes.
     bool rounded = second.job.product.rounds_out = kernel == KERNEL_WIDE;
     float *results = temporary_sums(recorder, down, job->rows >> rounded);
-    // If no product since the router's has made the choice, both of these do, and one writes it.
-    if (recorder->choose.rows) {
-        first.job.choose = second.job.choose = recorder->choose;
-        second.job.choose.route = NULL;
-        end_route(recorder);
-    }
+    first.job.choose = second.job.choose = recorder->choose;
     if (integer) // it reads its rows as the kernel that it replaces would
         first.kernel = second.kernel = KERNEL_INTEGER;
     const struct product products[2] = {first, second};
@@ -558,7 +549,8 @@ int cuda_record_experts(struct recorder *recorder, const struct op *op) {
                               .width = width,
                               .stride = down->width,
                               .rounded = rounded,
-                              .gate = recorder->gate});
-    recorder->gate.rows = 0;
+                              .gate = recorder->gate,
+                              .choose = recorder->choose});
+    recorder->gate.rows = recorder->choose.rows = 0;
     return 1;
 }

@@ -71,7 +71,7 @@ struct warp_choice {
         return __uint_as_float(order >> 31 ? order & 0x7fffffffu : ~order);
     }
 
-    __device__ __forceinline__ void write(const choose_job &job, int row) const {
+    __device__ __forceinline__ void write(const choose_job &job, float *route) const {
         float top = score_of(__shfl_sync(ALL_LANES, order, 0));
         float scale = job.expert_scales ? job.expert_scales[expert] : 1;
         float weight = place < 0 ? 0 : __expf(score_of(order) - top), total = weight;
@@ -79,7 +79,6 @@ struct warp_choice {
         for (uint32_t own : orders)
             total += own && !job.normalise ? __expf(score_of(own) - top) : 0;
         total = warp_sum(total);
-        float *route = job.route + (size_t)row * 2 * job.used;
         if (place >= 0) {
             route[place] = (float)expert;
             route[job.used + place] = weight / total * scale;

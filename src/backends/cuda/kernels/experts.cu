@@ -6,6 +6,7 @@
 namespace {
 
 constexpr int COMBINE_THREADS = 64;
+static_assert(COMBINE_THREADS >= 2 * WARP_USED_LIMIT, "a thread for each element of a route");
 
 // Whether the thread's expert is in one of the best groups. `keys` has every expert's, and `tops`
 // is scratch memory.
@@ -26,7 +27,7 @@ DEVICE bool in_best_groups(const choose_job &job, const uint64_t *keys, float me
 // A warp takes a row.
 __global__ void warp_choose_kernel(PARAMETER choose_job job, PARAMETER pdl_link link) {
     link.start_and_wait();
-    warp_choice(job, blockIdx.x).write(job, blockIdx.x);
+    warp_choice(job, blockIdx.x).write(job, job.route + (size_t)blockIdx.x * 2 * job.used);
 }
 
 // For any router. A thread for each expert finds its rank by counting those above it.
@@ -144,12 +145,13 @@ __global__ void __launch_bounds__(EXPERT_LIMIT)
         job.sources[i] = -1;
 }
 
-DEVICE void add_biases(const combine_job &job, int row, int column, float (&sums)[4]) {
-    const float *route = job.route + 2 * row * job.used;
+// The route is volatile, so that no stale line of the L1 cache is read before the PDL wait.
+DEVICE void add_biases(const combine_job &job, const volatile float *route, int column,
+                       float (&sums)[4]) {
 #pragma unroll 4
     for (int choice = 0; choice < job.used; choice++) {
-        const float *bias = job.biases + (int)__ldcg(route + choice) * job.width + column;
-        float weight = __ldcg(route + job.used + choice);
+        const float *bias = job.biases + (int)route[choice] * job.width + column;
+        float weight = route[job.used + choice];
 #pragma unroll
         for (int i = 0; i < 4; i++)
             sums[i] = fmaf(weight, column + i < job.width ? bias[i] : 0, sums[i]);
@@ -161,16 +163,25 @@ template <bool ROUNDED>
 __global__ void __launch_bounds__(COMBINE_THREADS, 16)
     combine_kernel(PARAMETER combine_job job, PARAMETER pdl_link link) {
     constexpr int AT_ONCE = 8;
+    __shared__ float deferred_route[2 * WARP_USED_LIMIT];
     link.start();
     int row = blockIdx.x, column = 4 * (blockIdx.y * COMBINE_THREADS + threadIdx.x);
     float sums[4] = {};
-    // One row's route, and the router's input, are behind a fence, so they may be read early.
+    // One row's router and its input are behind a fence, so they may be read early.
     if (job.rows > 1)
         wait_for_previous_kernel();
+    const float *route = job.choose.rows ? deferred_route : job.route + 2 * row * job.used;
+    if (job.choose.rows) {
+        if (threadIdx.x < 32)
+            warp_choice(job.choose, row).write(job.choose, deferred_route);
+        __syncthreads();
+    }
     if (job.biases)
-        add_biases(job, row, column, sums);
+        add_biases(job, route, column, sums);
     float gate = job.gate.rows ? row_gate_factor<COMBINE_THREADS>(job.gate, row) : 0;
     link.wait();
+    if (job.choose.rows && blockIdx.y == 0 && (int)threadIdx.x < 2 * job.used)
+        job.choose.route[threadIdx.x] = deferred_route[threadIdx.x];
     if (column >= job.width)
         return;
     size_t at = (size_t)row * job.width + column;
@@ -191,7 +202,7 @@ __global__ void __launch_bounds__(COMBINE_THREADS, 16)
         for (int i = 0; i < AT_ONCE; i++) {
             int choice = min(first + i, job.used - 1);
             places[i] = job.places ? job.places[row * job.used + choice] : choice;
-            weights[i] = first + i < job.used ? job.route[(2 * row + 1) * job.used + choice] : 0;
+            weights[i] = first + i < job.used ? route[job.used + choice] : 0;
         }
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++) {

@@ -421,11 +421,12 @@ struct choose_job {
     bool normalise, sigmoid;
 };
 
-enum { WARP_EXPERT_LIMIT = 256 };
+enum { WARP_EXPERT_LIMIT = 256, WARP_USED_LIMIT = 32 };
 
 // Whether one warp can make the choice, so that it may be fused into a product.
 static inline bool cuda_warp_chooses(const struct choose_job *job) {
-    return !job->sigmoid && !job->groups && job->experts <= WARP_EXPERT_LIMIT && job->used <= 32;
+    return !job->sigmoid && !job->groups && job->experts <= WARP_EXPERT_LIMIT &&
+           job->used <= WARP_USED_LIMIT;
 }
 
 // Bytes to bring into the L2 cache. Both numbers are multiples of 256.
@@ -440,8 +441,7 @@ struct single_job {
     struct product_job product;
     struct chain_job chain; // if its count is not 0
     struct merge_job merge; // if its rows are not 0
-    // If its rows are not 0, the first block writes this route, unless that is NULL. A product of
-    // experts then chooses them from the scores, and does not read `route`.
+    // If its rows are not 0, a product of experts makes this choice, and does not read `route`.
     struct choose_job choose;
     struct prefetch prefetch;
     const float *route;
@@ -500,6 +500,7 @@ struct combine_job {
     float *out;
     int rows, used, width, stride;
     struct row_gate_job gate; // if its rows are not 0, its gated input is added to `addend`
+    struct choose_job choose; // likewise, this choice is made here, and its route written
     bool rounded;             // the results are bf16
 };
 

@@ -158,6 +158,12 @@ DEVICE epilogue<1> prepare_epilogue(const single_launch &launch, unsigned elemen
 DEVICE int find_expert(const single_job &job, int &chosen) {
     if (!job.route)
         return 0;
+    // Each of these would otherwise be one more miss between the router and the first weights.
+    if (int first = 16 * threadIdx.x; job.choose.rows && first < job.choose.experts) {
+        prefetch_line(job.product.slots + first);
+        if (job.choose.bias)
+            prefetch_line(job.choose.bias + first);
+    }
     if (!job.route_ready)
         wait_for_previous_kernel();
     if (!job.choose.rows)
@@ -244,8 +250,6 @@ __global__ void __maxnreg__(REGISTERS)
         merge_input(job, link, input);
     else
         copy_input(job, link, input);
-    if (job.choose.route && element < 32 && !(blockIdx.x | blockIdx.y))
-        warp_choice(job.choose, 0).write(job.choose, 0);
     if (is_early)
         early->load();
     if (!job.chain.count && !job.merge.rows) // else, no need to wait for every stage
