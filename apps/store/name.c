@@ -22,6 +22,7 @@ const struct short_name short_names[] = {
     {"qwen3.5:27b", "unsloth/Qwen3.5-27B-GGUF:Q4_K_M"},
     {"qwen3.5:35b", "unsloth/Qwen3.5-35B-A3B-GGUF:Q4_K_M"},
     {"qwen3.6:27b", "unsloth/Qwen3.6-27B-GGUF:Q4_K_M"},
+    {"qwen3.8:27b", "unsloth/Qwen3.8-27B-GGUF:UD-Q4_K_XL"},
     {"qwen3.8-flash-next:125b", "unsloth/Qwen3.8-Flash-Next-GGUF:UD-Q4_K_XL"},
     {"qwen3:0.6b", "Qwen/Qwen3-0.6B-GGUF:Q8_0"},
     {"qwen3:4b", "Qwen/Qwen3-4B-GGUF:Q4_K_M"},
