@@ -1,5 +1,6 @@
 #include "base/pool.h"
 
+#include "base/pool_prefetch.h"
 #include "base/system.h"
 
 #include <assert.h>
@@ -7,16 +8,19 @@
 #include <sched.h>
 #include <stdatomic.h>
 #include <stdbool.h>
+#include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { CACHE_LINE = 128, THREAD_LIMIT = 1024, SPINS_PER_YIELD = 256 };
+enum { CACHE_LINE = 128, FETCHED_LINE = 64, THREAD_LIMIT = 1024, SPINS_PER_YIELD = 256 };
 static const double spin_seconds = 200e-6;
 
 struct worker {
-    struct pool *pool;
+    _Alignas(CACHE_LINE) struct pool *pool;
     pthread_t thread;
     int index;
+    struct pool_prefetch prefetch;
+    size_t fetched; // of each of its runs
 };
 
 // Threads claim tasks from an atomic counter. Idle workers spin for `spin_seconds`, then sleep.
@@ -46,6 +50,23 @@ void pool_relax(unsigned spins) {
 #endif
 }
 
+// Asks for the next line of each run. False if there is none.
+static bool prefetch_more(struct worker *worker) {
+    const struct pool_prefetch *prefetch = &worker->prefetch;
+    if (worker->fetched >= prefetch->length)
+        return false;
+    uintptr_t line = (uintptr_t)prefetch->start + worker->fetched;
+    for (int run = 0; run < prefetch->runs; run++, line += prefetch->stride)
+        __builtin_prefetch((const void *)line, 0, 2); // NOLINT(*-no-int-to-ptr)
+    worker->fetched += FETCHED_LINE;
+    return true;
+}
+
+void pool_prefetch_when_idle(struct pool *pool, int thread, struct pool_prefetch prefetch) {
+    pool->workers[thread].prefetch = prefetch;
+    pool->workers[thread].fetched = 0;
+}
+
 static void run_tasks(struct pool *pool, int thread) {
     while (atomic_load_explicit(&pool->unclaimed, memory_order_relaxed) > 0) {
         // Unlike compare-and-swap, this never retries under contention. The count may go negative.
@@ -62,7 +83,10 @@ static bool has_work(struct pool *pool) {
     return atomic_load(&pool->unclaimed) > 0 || atomic_load(&pool->closing);
 }
 
-static void wait_for_work(struct pool *pool) {
+static void wait_for_work(struct worker *worker) {
+    struct pool *pool = worker->pool;
+    while (!has_work(pool) && prefetch_more(worker))
+        continue;
     double deadline = 0;
     for (unsigned spins = 1; !has_work(pool); spins++) {
         pool_relax(spins);
@@ -87,7 +111,7 @@ static void *work(void *argument) {
     struct worker *worker = argument;
     while (!atomic_load(&worker->pool->closing)) {
         run_tasks(worker->pool, worker->index);
-        wait_for_work(worker->pool);
+        wait_for_work(worker);
     }
     return NULL;
 }
@@ -107,13 +131,14 @@ enum status pool_open(int threads, struct pool **opened, struct error *error) {
     if (threads == 0)
         threads = system_cores();
     struct pool *pool = aligned_alloc(CACHE_LINE, sizeof *pool);
-    struct worker *workers = calloc((size_t)threads, sizeof *workers);
+    struct worker *workers = aligned_alloc(CACHE_LINE, (size_t)threads * sizeof *workers);
     if (!pool || !workers) {
         free(pool);
         free(workers);
         return FAIL_MEMORY(error);
     }
     *pool = (struct pool){.threads = 1, .workers = workers};
+    *workers = (struct worker){.pool = pool};
     pthread_mutex_init(&pool->mutex, NULL);
     pthread_cond_init(&pool->wake, NULL);
     for (; pool->threads < threads; pool->threads++) {
@@ -148,6 +173,8 @@ void pool_run(struct pool *pool, int count, pool_task *task, void *context) {
     atomic_store(&pool->unclaimed, count);
     wake_sleepers(pool);
     run_tasks(pool, 0);
+    while (atomic_load(&pool->unfinished) > 0 && prefetch_more(pool->workers))
+        continue;
     for (unsigned spins = 1; atomic_load(&pool->unfinished) > 0; spins++)
         pool_relax(spins);
 }

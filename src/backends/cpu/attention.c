@@ -20,8 +20,8 @@
 #include <string.h>
 
 enum {
-    SEGMENT = 128,
     TILE_QUERIES = 48,    // queries that share one pass over the cache; at least a row
+    PAGED_QUERIES = 128,  // and the most that do with matrix instructions, which outrun memory
     TILES_PER_THREAD = 4, // with fewer, split-KV is used
 };
 
@@ -39,7 +39,7 @@ struct partial {
 };
 
 struct workspace {
-    float *queries; // [queries][size]
+    float *queries; // [queries][query_stride]
     float *scores;  // [queries][SEGMENT]
     const float **query_rows, **score_rows;
     uint8_t *partials; // [queries]
@@ -64,13 +64,18 @@ size_t attention_cache_size(const struct backend *backend, const struct cache *c
 }
 
 static size_t partial_size(int columns) {
-    return sizeof(struct partial) + ROUND_UP(columns, PANEL) * sizeof(float);
+    return sizeof(struct partial) + ROUND_UP(columns, BLOCK) * sizeof(float);
+}
+
+// One more cache line keeps the rows of a matrix tile out of each other's sets in the L1 cache.
+static size_t query_stride(int columns) {
+    return (size_t)ROUND_UP(columns, BLOCK) + PANEL;
 }
 
 static struct workspace lay_out_workspace(struct bump *bump, size_t queries, int head_size,
                                           size_t gathered_bytes) {
     struct workspace space;
-    space.queries = bump_take(bump, queries * head_size, sizeof(float));
+    space.queries = bump_take(bump, queries * query_stride(head_size), sizeof(float));
     space.scores = bump_take(bump, queries * SEGMENT, sizeof(float));
     space.query_rows = bump_take(bump, queries, sizeof(float *));
     space.score_rows = bump_take(bump, queries, sizeof(float *));
@@ -80,6 +85,12 @@ static struct workspace lay_out_workspace(struct bump *bump, size_t queries, int
     for (size_t q = 0; bump->base && q < queries; q++)
         space.score_rows[q] = space.scores + q * SEGMENT;
     return space;
+}
+
+// The queries of a tile for matrix instructions. One grows only while every thread still gets two.
+static int paged_queries(const struct plan *plan, int queries) {
+    int runs = queries / (2 * plan->threads) / (2 * PANEL);
+    return MIN(MAX(runs, 1) * 2 * PANEL, PAGED_QUERIES);
 }
 
 struct attention *attention_lay_out(const struct plan *plan, struct bump *bump) {
@@ -103,7 +114,11 @@ struct attention *attention_lay_out(const struct plan *plan, struct bump *bump) 
         if (bump->base)
             layout.cache_offsets[i] = backend_cache_offset(&plan->cpu->backend, program, i);
     }
-    size_t queries = (size_t)MAX(heads, TILE_QUERIES);
+    size_t queries = (size_t)MAX(heads, TILE_QUERIES), most_queries = queries;
+    if (plan->kernels->paged) {
+        queries = (size_t)paged_rows((int)queries);
+        most_queries = MAX(queries, (size_t)paged_queries(plan, (int)rows * heads));
+    }
     layout.cos_sin =
         bump_take(bump, rows * program->rope_count * layout.cos_sin_stride, sizeof(float));
     layout.tiles = bump_take(bump, rows, sizeof *layout.tiles);
@@ -112,7 +127,7 @@ struct attention *attention_lay_out(const struct plan *plan, struct bump *bump) 
     layout.partials = bump_take(bump, layout.partial_capacity, 1);
     layout.workspaces = bump_take(bump, plan->threads, sizeof *layout.workspaces);
     for (int thread = 0; thread < plan->threads; thread++) {
-        struct workspace space = lay_out_workspace(bump, queries, head_size, gathered_bytes);
+        struct workspace space = lay_out_workspace(bump, most_queries, head_size, gathered_bytes);
         if (bump->base)
             layout.workspaces[thread] = space;
     }
@@ -182,12 +197,14 @@ struct pass {
     const struct cache *cache;
     size_t cache_offset;
     struct kv_head head;
-    int group;        // GQA: query heads for each KV head
-    int tile_queries; // of the largest tile
-    int sweeps;       // tiles times KV heads
+    const struct paged_kernels *paged; // NULL to use the float product
+    int group;                         // GQA: query heads for each KV head
+    int tile_queries;                  // of the largest tile
+    int sweeps;                        // tiles times KV heads
     size_t partial_bytes;
     // For split-KV: the segments of this round, counted from each tile's first.
     int first_segment, segments;
+    int partial_rows; // of each of them
 };
 
 static struct pass begin_pass(const struct plan *plan, const struct op *op, int cache) {
@@ -207,29 +224,35 @@ static uint8_t *head_in_page(const struct plan *plan, const struct pass *pass, i
     return page + pass->cache_offset + head * pass->head.bytes;
 }
 
-static void store_row(const struct plan *plan, const void *context, int index, int thread) {
-    const struct pass *pass = context;
+static void store_head(const struct plan *plan, const struct pass *pass, int index, int h,
+                       float *transformed) {
     const struct op *op = pass->op;
     const struct kv_head *head = &pass->head;
-    float *transformed = plan->attention->workspaces[thread].queries;
     int row = batch_row(plan->batch, op->set, index), position = plan->batch->positions[row];
-    for (int h = 0; h < pass->cache->heads; h++) {
-        uint8_t *page = head_in_page(plan, pass, row, position, h);
-        const float *key = plan_row(plan, op->in, index) + h * head->size;
-        transform_head(plan, &op->store.key, row, key, head, transformed);
-        kv_write_key(plan->kernels, head, transformed, position % PAGE_POSITIONS, page);
-        if (head->latent)
-            continue;
-        const float *value = plan_row(plan, op->store.values, index) + h * head->size;
-        transform_head(plan, &op->store.value, row, value, head, transformed);
-        kv_write_value(plan->kernels, head, transformed, position % PAGE_POSITIONS, page);
-    }
+    uint8_t *page = head_in_page(plan, pass, row, position, h);
+    const float *key = plan_row(plan, op->in, index) + h * head->size;
+    transform_head(plan, &op->store.key, row, key, head, transformed);
+    kv_write_key(plan->kernels, head, transformed, position % PAGE_POSITIONS, page);
+    if (head->latent)
+        return;
+    const float *value = plan_row(plan, op->store.values, index) + h * head->size;
+    transform_head(plan, &op->store.value, row, value, head, transformed);
+    kv_write_value(plan->kernels, head, transformed, position % PAGE_POSITIONS, page);
+}
+
+// An item is one head of PANEL rows, since adjacent positions share their keys' cache lines.
+static void store_rows(const struct plan *plan, const void *context, int item, int thread) {
+    const struct pass *pass = context;
+    int heads = pass->cache->heads, first = item / heads * PANEL;
+    for (int index = first; index < MIN(first + PANEL, plan->batch->rows[pass->op->set]); index++)
+        store_head(plan, pass, index, item % heads, plan->attention->workspaces[thread].queries);
 }
 
 void attention_store(const struct plan *plan, const struct op *op) {
     struct pass pass = begin_pass(plan, op, op->store.cache);
-    plan_each(plan, plan->batch->rows[op->set], 4 * (size_t)plan_width(plan, op->in), store_row,
-              &pass);
+    int rows = plan->batch->rows[op->set];
+    plan_each(plan, DIVIDE_UP(rows, PANEL) * pass.cache->heads,
+              (size_t)MIN(rows, PANEL) * pass.head.size * 32, store_rows, &pass);
 }
 
 // The tile of one row of the op's set.
@@ -252,7 +275,7 @@ static int count_segments(const struct tile *tile) {
 }
 
 // Groups adjacent rows of a sequence into tiles. Returns how many there are.
-static int cut_tiles(const struct plan *plan, struct pass *pass) {
+static int cut_tiles(const struct plan *plan, struct pass *pass, int most_queries) {
     const struct batch *batch = plan->batch;
     struct tile *tiles = plan->attention->tiles;
     int count = 0;
@@ -261,7 +284,7 @@ static int cut_tiles(const struct plan *plan, struct pass *pass) {
         struct tile single = tile_of(plan, pass, index);
         if (count && row == previous + 1 && !single.blocks &&
             batch->row_sequences[row] == batch->row_sequences[previous] &&
-            (tiles[count - 1].rows + 1) * pass->group <= TILE_QUERIES) {
+            (tiles[count - 1].rows + 1) * pass->group <= most_queries) {
             tiles[count - 1].rows++;
             tiles[count - 1].end = MAX(tiles[count - 1].end, single.end);
         } else {
@@ -295,10 +318,14 @@ static void load_queries(const struct plan *plan, const struct sweep *sweep) {
     int group = sweep->pass->group, size = sweep->pass->head.size;
     for (int q = 0; q < sweep->queries; q++) {
         int index = sweep->tile->first_row + q / group, head = sweep->head * group + q % group;
-        float *query = sweep->space->queries + (size_t)q * sweep->pass->head.key_columns;
+        float *query = sweep->space->queries + q * query_stride(sweep->pass->head.key_columns);
         transform_head(plan, &op->attend.query, batch_row(plan->batch, op->set, index),
                        plan_row(plan, op->in, index) + head * size, &sweep->pass->head, query);
         sweep->space->query_rows[q] = query;
+        if (sweep->pass->paged) {
+            memset(query + size, 0, (ROUND_UP(size, BLOCK) - size) * sizeof *query);
+            sweep->pass->paged->prepare_query(query, size);
+        }
     }
 }
 
@@ -341,6 +368,40 @@ static const uint8_t *seen_page(const struct plan *plan, const struct sweep *swe
 }
 
 // A position that a query does not see gets weight zero, which leaves its sums as they are.
+static void weigh_scores(const struct plan *plan, const struct sweep *sweep, int start,
+                         uint8_t *partials) {
+    const struct pass *pass = sweep->pass;
+    for (int r = 0, q = 0; r < sweep->tile->rows; r++) {
+        struct tile seen = tile_of(plan, pass, sweep->tile->first_row + r);
+        int from = MAX(seen.first - start, 0), to = MIN(seen.end - start, SEGMENT);
+        for (; q < (r + 1) * pass->group && from < to; q++)
+            ((struct partial *)(partials + q * pass->partial_bytes))->softmax =
+                plan->kernels->exponentiate(sweep->space->scores + q * SEGMENT, SEGMENT, from, to,
+                                            pass->op->attend.scale);
+        q = (r + 1) * pass->group;
+    }
+}
+
+static void attend_paged(const struct plan *plan, const struct sweep *sweep,
+                         const struct kv_run *runs, int first, int end, uint8_t *partials) {
+    const struct pass *pass = sweep->pass;
+    int start = first / SEGMENT * SEGMENT;
+    struct paged_product product = {
+        .values = pass->head.values,
+        .first = first - start,
+        .end = end - start,
+        .size = pass->head.size,
+        .count = sweep->queries,
+        .queries = {sweep->space->queries, query_stride(pass->head.size)},
+        .scores = {sweep->space->scores, SEGMENT},
+        .sums = {((struct partial *)partials)->values, pass->partial_bytes / sizeof(float)}};
+    for (int at = product.first; at < product.end; at += runs++->count)
+        product.pages[at / PAGE_POSITIONS] = runs->page;
+    pass->paged->score(&product);
+    weigh_scores(plan, sweep, start, partials);
+    pass->paged->weigh(&product);
+}
+
 static void attend_segment(const struct plan *plan, const struct sweep *sweep, int segment,
                            uint8_t *partials) {
     const struct pass *pass = sweep->pass;
@@ -354,19 +415,15 @@ static void attend_segment(const struct plan *plan, const struct sweep *sweep, i
         runs[count] = (struct kv_run){seen_page(plan, sweep, row, at, length), at % PAGE_POSITIONS,
                                       length, NULL};
     }
+    if (pass->paged) {
+        attend_paged(plan, sweep, runs, first, end, partials);
+        return;
+    }
     for (int i = 0, at = first; i < count; at += runs[i++].count) {
         runs[i].next = i + 1 < count ? runs[i + 1].page : runs[0].page + pass->head.values;
         score_keys(plan, sweep, runs[i], at);
     }
-    for (int r = 0, q = 0; r < sweep->tile->rows; r++) {
-        struct tile seen = tile_of(plan, pass, sweep->tile->first_row + r);
-        int from = MAX(seen.first - start, 0), to = MIN(seen.end - start, SEGMENT);
-        for (; q < (r + 1) * pass->group && from < to; q++)
-            ((struct partial *)(partials + q * pass->partial_bytes))->softmax =
-                plan->kernels->exponentiate(sweep->space->scores + q * SEGMENT, SEGMENT, from, to,
-                                            pass->op->attend.scale);
-        q = (r + 1) * pass->group;
-    }
+    weigh_scores(plan, sweep, start, partials);
     for (int i = 0, at = first; i < count; at += runs[i++].count) {
         runs[i].next = runs[MIN(i + 1, count - 1)].page + pass->head.values;
         weigh_values(plan, sweep, runs[i], at, partials);
@@ -424,7 +481,7 @@ static void attend_whole(const struct plan *plan, const void *context, int item,
 static uint8_t *split_partials(const struct plan *plan, const struct pass *pass, int sweep,
                                int segment) {
     size_t index = (size_t)sweep * pass->segments + segment;
-    return plan->attention->partials + index * pass->tile_queries * pass->partial_bytes;
+    return plan->attention->partials + index * pass->partial_rows * pass->partial_bytes;
 }
 
 static void attend_split(const struct plan *plan, const void *context, int item, int thread) {
@@ -451,17 +508,26 @@ void attention_attend(const struct plan *plan, const struct op *op) {
     struct pass pass = begin_pass(plan, op, op->attend.cache);
     assert(op->attend.heads % pass.cache->heads == 0);
     pass.group = op->attend.heads / pass.cache->heads;
-    int tiles = cut_tiles(plan, &pass), segments = 0;
+    // Matrix instructions slow a lone row down, which only a cache without a window makes up for.
+    bool plain = !pass.head.bits && !pass.head.latent;
+    if (plain && !program_pool_of(plan->program, pass.cache)->window)
+        pass.paged = plan->kernels->paged;
+    int most_queries = pass.paged
+                           ? paged_queries(plan, plan->batch->rows[op->set] * op->attend.heads)
+                           : TILE_QUERIES;
+    int tiles = cut_tiles(plan, &pass, most_queries), segments = 0;
     int sweeps = pass.sweeps = tiles * pass.cache->heads;
     for (int i = 0; i < tiles; i++)
         segments = MAX(segments, count_segments(&plan->attention->tiles[i]));
     size_t segment_cost = (size_t)pass.tile_queries * pass.head.size * SEGMENT;
-    if (segments == 1 || plan->threads == 1 || sweeps >= plan->threads * TILES_PER_THREAD) {
+    if (segments == 1 || plan->threads == 1 || sweeps >= plan->threads * TILES_PER_THREAD ||
+        most_queries > TILE_QUERIES) {
         plan_each(plan, sweeps, segment_cost * segments, attend_whole, &pass);
         return;
     }
+    pass.partial_rows = pass.paged ? paged_rows(pass.tile_queries) : pass.tile_queries;
     size_t capacity =
-        plan->attention->partial_capacity / pass.partial_bytes / MAX(pass.tile_queries, 1);
+        plan->attention->partial_capacity / pass.partial_bytes / MAX(pass.partial_rows, 1);
     assert(capacity >= (size_t)sweeps);
     for (; pass.first_segment < segments; pass.first_segment += pass.segments) {
         pass.segments = MIN((int)capacity / sweeps, segments - pass.first_segment);

@@ -74,13 +74,15 @@ enum status cpu_open(const struct backend_options *options, struct backend **bac
                      struct error *error) {
     struct kernels kernels;
     const char *title;
-    TRY(features_choose(options->kernels, &kernels, &title, error));
+    const char *name = options->kernels ? options->kernels : getenv("QUERN_CPU");
+    TRY(features_choose(name && *name ? name : NULL, &kernels, &title, error));
     struct cpu *cpu = malloc(sizeof *cpu);
     if (!cpu)
         return FAIL_MEMORY(error);
     *cpu = (struct cpu){.backend = {.functions = &functions,
                                     .name = "cpu",
                                     .host_memory = true,
+                                    .revision = 1,
                                     .repeatable_rows = INT_MAX,
                                     .preferred_rows = 512},
                         .kernels = kernels,

@@ -14,8 +14,8 @@
 
 #include "program/backend.h"
 
-// `kernels` may be "portable", "avx2", "avx512", "amx", "neon" or "i8mm". One that this machine
-// lacks gives STATUS_UNSUPPORTED.
+// `kernels`, or else QUERN_CPU, may be "portable", "avx2", "avx512", "amx", "neon" or "i8mm". One
+// that this machine lacks gives STATUS_UNSUPPORTED.
 backend_opener cpu_open;
 
 #endif

@@ -51,16 +51,17 @@ static const struct choice {
     bool (*runs)(void); // NULL for always
     const struct kernels *kernels;
     code_kernel *multiply_codes; // in place of the kernels' own, or NULL
+    const struct paged_kernels *paged;
 } choices[] = {
 #if defined(__x86_64__)
-    {"amx", "AMX", has_amx, &kernels_avx512, kernels_multiply_amx},
-    {"avx512", "AVX-512 VNNI", has_avx512, &kernels_avx512, NULL},
-    {"avx2", "AVX2", has_avx2, &kernels_avx2, NULL},
+    {"amx", "AMX", has_amx, &kernels_avx512, kernels_multiply_amx, &kernels_attend_amx},
+    {"avx512", "AVX-512 VNNI", has_avx512, &kernels_avx512, NULL, NULL},
+    {"avx2", "AVX2", has_avx2, &kernels_avx2, NULL, NULL},
 #elif defined(__aarch64__)
-    {"i8mm", "NEON i8mm", has_i8mm, &kernels_neon, kernels_multiply_i8mm},
-    {"neon", "NEON dotprod", has_dotprod, &kernels_neon, NULL},
+    {"i8mm", "NEON i8mm", has_i8mm, &kernels_neon, kernels_multiply_i8mm, NULL},
+    {"neon", "NEON dotprod", has_dotprod, &kernels_neon, NULL, NULL},
 #endif
-    {"portable", "portable kernels", NULL, &kernels_portable, NULL},
+    {"portable", "portable kernels", NULL, &kernels_portable, NULL, NULL},
 };
 
 enum status features_choose(const char *name, struct kernels *kernels, const char **title,
@@ -69,6 +70,7 @@ enum status features_choose(const char *name, struct kernels *kernels, const cha
         if ((name && strcmp(name, choice->name) != 0) || (choice->runs && !choice->runs()))
             continue;
         *kernels = *choice->kernels;
+        kernels->paged = choice->paged;
         if (choice->multiply_codes)
             kernels->multiply_codes = choice->multiply_codes;
 #if defined(__x86_64__)

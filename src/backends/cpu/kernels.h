@@ -3,28 +3,18 @@
 #ifndef QUERN_BACKENDS_CPU_KERNELS_H
 #define QUERN_BACKENDS_CPU_KERNELS_H
 
-#include "backends/cpu/packing.h"
+#include "backends/cpu/blocks.h"
 #include "program/program.h"
 
 // Panels that a product reads at once: memory delivers several sequential streams faster than one.
 enum { STREAMS = 4 };
-
-// BLOCK activations of one token, quantised to 8 bits: value = scale * level. The sums serve
-// weights with offsets or a zero point; [0] is over the block, [1] and [2] over its halves.
-struct block {
-    _Alignas(64) int8_t levels[BLOCK];
-    float scale;
-    float sums[3];      // scale * the sum of the levels
-    uint32_t starts[3]; // -8 * the sum of the levels, as the instruction set's dot product keeps it
-    bool flat; // whether so many levels are large that vector codes could overflow a 16-bit sum
-};
 
 // A product of quantised weights (codes) and quantised activations (blocks).
 struct code_product {
     const struct packing *packing;
     const uint8_t *panels;
     int panel_count, tokens;
-    const struct block *blocks; // [columns / BLOCK][tokens]
+    struct blocks blocks;
     float *sums; // [panel_count, rounded up to STREAMS][tokens][PANEL], added to; aligned to 64
 };
 
@@ -60,6 +50,37 @@ struct pair_product {
 
 typedef void pair_rounder(const float *row, int columns, uint32_t *pairs);
 typedef void pair_kernel(const struct pair_product *product);
+
+// Positions that attention takes at a time.
+enum { SEGMENT = 128 };
+
+// A row for each query, padded to a multiple of BLOCK columns and to paged_rows.
+struct paged_side {
+    float *rows;
+    size_t stride;
+};
+
+static inline int paged_rows(int queries) {
+    return ROUND_UP(queries, queries <= PANEL ? 1 : queries <= 2 * PANEL ? 2 : 2 * PANEL);
+}
+
+// Attention's products for one segment of a float16 cache, whose form kv_page.h gives.
+struct paged_product {
+    const uint8_t *pages[SEGMENT / PAGE_POSITIONS]; // one head's part of them
+    size_t values;                                  // where those start in it
+    int first, end;                                 // positions within the segment
+    int size, count;                                // of the head, and of the queries
+    struct paged_side queries, scores, sums;
+};
+
+// For matrix instructions, which take the place of multiply_floats there.
+struct paged_kernels {
+    void (*prepare_query)(float *query, int columns);
+    // scores = queries * keys, for whole pages
+    void (*score)(const struct paged_product *product);
+    // sums = scores * values, which spoils the scores
+    void (*weigh)(const struct paged_product *product);
+};
 
 // What follows a product, for one token. With SiLU and `up` this is SwiGLU, and with GELU GeGLU:
 //   out = addend + activation(sums + bias) * (up + up_bias) * multiplier
@@ -108,8 +129,9 @@ struct scan_run {
 };
 
 struct kernels {
-    // Quantises activations. Block b of the row goes to blocks[b * stride].
-    void (*quantize_row)(const float *row, int columns, struct block *blocks, size_t stride);
+    // Quantises some columns of a panel of tokens, to the blocks from index `at` on.
+    void (*quantize_rows)(const float *const *rows, int tokens, int column, int columns,
+                          const struct blocks *blocks, size_t at);
     code_kernel *multiply_codes;
     // Dequantises one block of a panel.
     void (*decode)(const struct packing *packing, const uint8_t *panel, int block,
@@ -121,6 +143,7 @@ struct kernels {
     // Both are NULL unless the processor has fast bfloat16 dot products.
     pair_rounder *round_pairs;
     pair_kernel *multiply_pairs;
+    const struct paged_kernels *paged; // NULL unless it has matrix instructions for floats
     void (*epilogue)(const struct epilogue *epilogue);
     // out = scale * (addend + weight * in / sqrt(mean(in^2) + epsilon)); both may be NULL.
     void (*rms_norm)(const float *in, int count, float epsilon, const float *weight,
@@ -170,7 +193,8 @@ struct kernels {
 };
 
 extern const struct kernels kernels_portable, kernels_avx2, kernels_avx512, kernels_neon;
-// AMX and i8mm replace only multiply_codes; the rest comes from AVX-512 and NEON.
+// AMX and i8mm replace only these; the rest comes from AVX-512 and NEON.
+extern const struct paged_kernels kernels_attend_amx;
 code_kernel kernels_multiply_amx, kernels_multiply_i8mm;
 pair_rounder kernels_round_pairs;
 pair_kernel kernels_multiply_pairs;

@@ -22,6 +22,11 @@ struct piece {
     int8_t sub_offsets[PANEL][PIECE / SMALLEST_GROUP];
 };
 
+// Whether a sub-scale and a sub-offset take one byte together.
+static bool shares_factors(const struct layout *layout) {
+    return layout->has_offsets && layout->group < BLOCK;
+}
+
 struct packing packing_describe(struct encoding encoding, int rows, int columns) {
     struct layout layout = encoding_native_layout(encoding);
     struct packing packing = {.layout = layout, .rows = rows, .columns = columns};
@@ -38,8 +43,15 @@ struct packing packing_describe(struct encoding encoding, int rows, int columns)
     packing.header_bytes =
         layout.zero_points ? packing.scale_bytes + PANEL : kinds * packing.scale_bytes;
     packing.block_bytes =
-        layout.codebook ? packing_vector_block(*layout.codebook, groups).end
-                        : layout.bits * STEP_BYTES + layout.two_level * kinds * groups * PANEL;
+        layout.codebook
+            ? packing_vector_block(*layout.codebook, groups).end
+            : layout.bits * STEP_BYTES +
+                  layout.two_level * (shares_factors(&layout) ? 1 : kinds) * groups * PANEL;
+    packing.trits = encoding.kind == ENCODING_TQ1_0;
+    if (packing.trits) {
+        packing.header_bytes += HEADER_VECTORS * STEP_BYTES;
+        packing.block_bytes = STEP_BYTES;
+    }
     for (int i = 0; layout.table && i < 16; i++) {
         for (int k = 0; k < 3; k++)
             packing.tables[k][i] = (int8_t)(layout.table[i] + 64 * k);
@@ -209,6 +221,55 @@ static uint8_t *write_header(const struct layout *layout, const struct piece *pi
     return out;
 }
 
+// One vector of five steps, which start at these columns.
+static uint8_t *write_trit_vector(const struct piece *piece, const int columns[BYTE_TRITS],
+                                  uint8_t *out) {
+    uint8_t numbers[PANEL][4] = {{0}};
+    for (int i = 0; i < BYTE_TRITS; i++)
+        for (int row = 0; row < PANEL; row++) {
+            uint32_t codes, number;
+            memcpy(&codes, &piece->codes[row][columns[i]], sizeof codes);
+            memcpy(&number, numbers[row], sizeof number);
+            number = 3 * number + codes - 0x01010101; // rows of padding come out as anything
+            memcpy(numbers[row], &number, sizeof number);
+        }
+    for (int i = 0; i < STEP_BYTES; i++)
+        out[i] = (uint8_t)(DIVIDE_UP(numbers[i / 4][i % 4] * 256u, 243) ^ 0x80);
+    return out + STEP_BYTES;
+}
+
+static uint8_t *write_trit_unit(const struct piece *piece, int column, uint8_t *out) {
+    int columns[BYTE_TRITS];
+    out = write_floats_across(piece->scales, sizeof *piece->scales, FLOAT_F16, column / SUPERBLOCK,
+                              1, out);
+    for (int first = 0; first < HEADER_VECTORS * BYTE_TRITS; first += BYTE_TRITS) {
+        for (int i = 0, step = first; i < BYTE_TRITS; i++, step++) // one digit is spare
+            columns[i] = column + step / HEADER_STEPS * BLOCK % SUPERBLOCK +
+                         4 * (BYTE_TRITS + step % HEADER_STEPS);
+        out = write_trit_vector(piece, columns, out);
+    }
+    for (int end = column + SUPERBLOCK; column < end; column += BLOCK) {
+        for (int i = 0; i < BYTE_TRITS; i++)
+            columns[i] = column + 4 * i;
+        out = write_trit_vector(piece, columns, out);
+    }
+    return out;
+}
+
+static uint8_t *write_factors(const struct layout *layout, const struct piece *piece, int first,
+                              int count, uint8_t *out) {
+    uint8_t *offsets =
+        write_across(piece->sub_scales, sizeof *piece->sub_scales, 1, first, count, out);
+    if (!layout->has_offsets)
+        return offsets;
+    if (!shares_factors(layout))
+        return write_across(piece->sub_offsets, sizeof *piece->sub_offsets, 1, first, count,
+                            offsets);
+    for (int i = 0; i < count * PANEL; i++)
+        out[i] |= (uint8_t)(piece->sub_offsets[i % PANEL][first + i / PANEL] << 4);
+    return offsets;
+}
+
 static uint8_t *write_piece(const struct packing *packing, const struct piece *piece, int columns,
                             uint8_t *out) {
     const struct layout *layout = &packing->layout;
@@ -216,6 +277,11 @@ static uint8_t *write_piece(const struct packing *packing, const struct piece *p
     if (!layout->bits)
         return type == FLOAT_F32 ? write_across(piece->codes, PIECE, 4, 0, columns, out)
                                  : write_halves(piece, columns, out);
+    if (packing->trits) {
+        for (int column = 0; column < columns; column += SUPERBLOCK)
+            out = write_trit_unit(piece, column, out);
+        return out;
+    }
     int groups = DIVIDE_UP(BLOCK, layout->group), scales = layout->two_level ? 1 : groups;
     for (int block = 0, scale = 0; block < columns / BLOCK; scale += scales) {
         out = write_header(layout, piece, scale, scales, out);
@@ -226,11 +292,7 @@ static uint8_t *write_piece(const struct packing *packing, const struct piece *p
                 write_codes(piece, block * BLOCK, layout->bits, out);
             out += layout->bits * STEP_BYTES;
             if (layout->two_level)
-                out = write_across(piece->sub_scales, sizeof *piece->sub_scales, 1, block * groups,
-                                   groups, out);
-            if (layout->two_level && layout->has_offsets)
-                out = write_across(piece->sub_offsets, sizeof *piece->sub_offsets, 1,
-                                   block * groups, groups, out);
+                out = write_factors(layout, piece, block * groups, groups, out);
         }
     }
     return out;

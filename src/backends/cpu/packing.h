@@ -13,6 +13,11 @@
 // vectors, and keeps step k in vector k % w from bit k / w * w of each byte. FP8 codes are
 // [BLOCK][PANEL] instead. A panel with row scales ends with them.
 //
+// Q2_K's sub-offsets are the high nibbles of its sub-scales. TQ1_0 keeps five steps in a vector:
+// each byte, plus 128, is a fraction of 256 whose digits in base 3 are the codes less one. A block
+// is one such vector, and the other three steps of every block, in order, follow the header's
+// scales.
+//
 // A block of vector codes has these parts, in this order, and is as small as in the file:
 //
 //   indices  their low bytes, as vectors whose lanes hold entries 0, 2, 1 and 3
@@ -32,9 +37,16 @@
 
 enum { PANEL = 16, BLOCK = 32, STEPS = BLOCK / 4, STEP_BYTES = PANEL * 4 };
 
+enum {
+    BYTE_TRITS = 5,
+    HEADER_STEPS = STEPS - BYTE_TRITS, // of each block
+    HEADER_VECTORS = (SUPERBLOCK / BLOCK * HEADER_STEPS + BYTE_TRITS - 1) / BYTE_TRITS,
+};
+
 struct packing {
     struct layout layout; // native
     int8_t tables[3][16]; // its table plus 0, 64 and 128
+    bool trits;
     int rows, columns;
     int unit_blocks; // blocks that share a header: a power of two
     int scale_bytes; // of one header's scales; its offsets follow

@@ -2,6 +2,7 @@
 
 #include "backends/cpu/mixture.h"
 #include "base/numbers.h"
+#include "base/pool_prefetch.h"
 #include "tensor/half.h"
 
 #include <assert.h>
@@ -9,17 +10,22 @@
 #include <string.h>
 
 enum {
-    CHUNK = 64,        // tokens that share one unpacking of the weights
-    SUM_PANELS = 512,  // panels times tokens that a thread sums at a time
-    FLOAT_DEPTH = 256, // columns of float panels that stay in the L1 cache
-    FP8_TOKENS = 2,    // with more, decoding the weights once is faster
-    ROWS_AHEAD = 4,    // of the output, prefetched before they are written
+    CHUNK = 256,             // tokens that share one unpacking of quantised weights
+    FLOAT_CHUNK = 64,        // and of float ones, whose sums stay in the L1 cache
+    SUM_PANELS = 8192,       // panels times tokens that a thread sums at a time
+    FEW_SUM_PANELS = 512,    // the same for float weights or few tokens
+    SMALL_BYTES = 100 << 10, // of a thread's weights, in a small product
+    IDLE_BYTES = 128 << 10,  // of weights, that a waiting thread fetches to its L2 cache
+    ROUNDED_COLUMNS = 2048,  // of a panel of tokens, that one task rounds
+    FLOAT_DEPTH = 256,       // columns of float panels that stay in the L1 cache
+    FP8_TOKENS = 2,          // with more, decoding the weights once is faster
+    ROWS_AHEAD = 4,          // of the output, prefetched before they are written
 };
 
 // Up to CHUNK rows of an input.
 struct chunk {
     int tokens, columns;
-    struct block *blocks; // [columns / BLOCK][tokens], or NULL to use the rows as they are
+    struct blocks blocks; // zeroed to use the rows as they are
     uint32_t *pairs;      // or instead, [tokens][columns / 2] in bfloat16
     const float *rows[CHUNK];
 };
@@ -32,21 +38,35 @@ struct job {
     int first_panel, end_panel;
 };
 
+// A panel of tokens.
 struct rounding {
     const struct chunk *chunk;
-    int token;
+    int first;
+};
+
+// The run of the queue in which a first share was last taken, in a cache line of its own.
+struct claim {
+    _Alignas(128) _Atomic uint64_t run;
 };
 
 struct products {
     struct chunk *chunks;
     struct job *jobs;
     struct rounding *roundings;
-    struct block *blocks;
-    float *sums; // [threads][2][SUM_PANELS][PANEL]
+    uint8_t *blocks;
+    float *sums; // [threads][2][sum_panels][PANEL]
+    int sum_panels;
     int chunk_count, job_count, rounding_count, panel_count;
     size_t block_count;
     atomic_int *next_panel; // in a cache line of its own
     int first_share;        // panels that each task starts with
+    int tasks;
+    uint64_t run;
+    struct claim *claims; // [threads]
+    // While decoding, a thread reads the same weights first at each step, so it can fetch those of
+    // the next linear op while it waits.
+    struct pool_prefetch *first_reads; // [threads][ops]
+    int op, next_op;                   // NONE unless decoding
 };
 
 struct products *products_lay_out(const struct plan *plan, struct bump *bump) {
@@ -63,14 +83,20 @@ struct products *products_lay_out(const struct plan *plan, struct bump *bump) {
     for (int i = 0; i < program->op_count; i++)
         if (program->ops[i].kind == OP_HEAD_LINEAR)
             experts = MAX(experts, program->ops[i].head_linear.heads);
-    size_t rows = (size_t)mixture_capacity(plan), chunks = DIVIDE_UP(rows, CHUNK) + experts;
+    size_t rows = (size_t)mixture_capacity(plan), chunks = DIVIDE_UP(rows, FLOAT_CHUNK) + experts;
     struct products *products = bump_take(bump, 1, sizeof *products), layout = {0};
     layout.chunks = bump_take(bump, chunks, sizeof *layout.chunks);
     layout.jobs = bump_take(bump, chunks * FUSED, sizeof *layout.jobs);
     layout.roundings = bump_take(bump, rows, sizeof *layout.roundings);
-    layout.blocks = bump_take(bump, rows * DIVIDE_UP(columns, BLOCK), sizeof *layout.blocks);
-    layout.sums = bump_take(bump, (size_t)plan->threads * 2 * SUM_PANELS * PANEL, sizeof(float));
+    layout.blocks = bump_take(bump, rows * DIVIDE_UP(columns, BLOCK) + PANEL, BLOCK_BYTES);
+    layout.sum_panels = (int)MIN(SUM_PANELS, MAX(FEW_SUM_PANELS, rows * SUM_PANELS / CHUNK));
+    layout.sums =
+        bump_take(bump, (size_t)plan->threads * 2 * layout.sum_panels * PANEL, sizeof(float));
     layout.next_panel = bump_take(bump, 1, sizeof *layout.next_panel);
+    layout.claims = bump_take(bump, plan->threads, sizeof *layout.claims);
+    layout.first_reads =
+        bump_take(bump, (size_t)plan->threads * program->op_count, sizeof *layout.first_reads);
+    layout.op = layout.next_op = NONE;
     if (products)
         *products = layout;
     return products;
@@ -143,19 +169,21 @@ static enum precision choose_precision(const struct plan *plan, const struct pro
 }
 
 static const struct chunk *queue_chunk(struct products *queue, struct product_input input,
-                                       int first, int columns, enum precision precision) {
+                                       int first, int tokens, int columns,
+                                       enum precision precision) {
     struct chunk *chunk = &queue->chunks[queue->chunk_count++];
-    chunk->tokens = MIN(CHUNK, input.count - first);
+    chunk->tokens = tokens;
     chunk->columns = columns;
     bool rounded = precision != PRECISION_FULL;
-    void *space = queue->blocks + queue->block_count;
-    chunk->blocks = precision == PRECISION_BLOCKS ? space : NULL;
+    void *space = queue->blocks + queue->block_count * BLOCK_BYTES;
+    size_t count = rounded ? (size_t)tokens * DIVIDE_UP(columns, BLOCK) : 0;
+    chunk->blocks = precision == PRECISION_BLOCKS ? blocks_place(space, count) : (struct blocks){0};
     chunk->pairs = precision == PRECISION_PAIRS ? space : NULL;
-    queue->block_count += rounded ? (size_t)chunk->tokens * DIVIDE_UP(columns, BLOCK) : 0;
+    queue->block_count += count;
     for (int t = 0; t < chunk->tokens; t++) {
         size_t row = (size_t)(input.order ? input.order[first + t] : first + t);
         chunk->rows[t] = input.rows + row * (input.stride ? input.stride : (size_t)columns);
-        if (rounded)
+        if (rounded && t % PANEL == 0)
             queue->roundings[queue->rounding_count++] = (struct rounding){chunk, t};
     }
     return chunk;
@@ -167,9 +195,12 @@ void products_queue(const struct plan *plan, struct product_input input,
     struct products *queue = plan->products;
     enum precision precision =
         input.unrounded ? PRECISION_FULL : choose_precision(plan, products, count);
-    for (int first = 0; first < input.count; first += CHUNK) {
+    int most = precision == PRECISION_BLOCKS ? CHUNK : FLOAT_CHUNK;
+    for (int first = 0, tokens; first < input.count; first += tokens) {
+        int left = input.count - first, even = DIVIDE_UP(left, DIVIDE_UP(left, most));
+        tokens = MIN(ROUND_UP(even, PANEL), left);
         const struct chunk *chunk =
-            queue_chunk(queue, input, first, products->matrix.packing->columns, precision);
+            queue_chunk(queue, input, first, tokens, products->matrix.packing->columns, precision);
         for (int i = 0; i < count; i++) {
             int start = queue->panel_count;
             queue->panel_count += DIVIDE_UP(products[i].matrix.packing->rows, PANEL);
@@ -179,17 +210,32 @@ void products_queue(const struct plan *plan, struct product_input input,
     }
 }
 
-static void round_token(const struct plan *plan, const void *context, int index, int thread) {
+// An item is one of the `*context` parts of a panel of tokens.
+static void round_part(const struct plan *plan, const void *context, int item, int thread) {
     (void)thread;
-    struct rounding rounding = ((const struct rounding *)context)[index];
-    const struct chunk *chunk = rounding.chunk;
-    const float *row = chunk->rows[rounding.token];
-    if (chunk->pairs)
-        plan->kernels->round_pairs(row, chunk->columns,
-                                   chunk->pairs + rounding.token * chunk->columns / 2);
-    else
-        plan->kernels->quantize_row(row, chunk->columns, chunk->blocks + rounding.token,
-                                    (size_t)chunk->tokens);
+    int parts = *(const int *)context, part = item % parts;
+    const struct chunk *chunk = plan->products->roundings[item / parts].chunk;
+    int first = plan->products->roundings[item / parts].first;
+    int tokens = MIN(PANEL, chunk->tokens - first), column = part * ROUNDED_COLUMNS;
+    for (int t = first + part; chunk->pairs && t < first + tokens; t += parts)
+        plan->kernels->round_pairs(chunk->rows[t], chunk->columns,
+                                   chunk->pairs + t * chunk->columns / 2);
+    if (!chunk->pairs)
+        plan->kernels->quantize_rows(
+            chunk->rows + first, tokens, column, MIN(ROUNDED_COLUMNS, chunk->columns - column),
+            &chunk->blocks, blocks_index(chunk->tokens, chunk->columns, first, column / BLOCK));
+}
+
+static void round_inputs(const struct plan *plan) {
+    const struct products *queue = plan->products;
+    int columns = 0, tokens = 0;
+    for (int i = 0; i < queue->chunk_count; i++) {
+        columns = MAX(columns, queue->chunks[i].columns);
+        tokens = MAX(tokens, MIN(PANEL, queue->chunks[i].tokens));
+    }
+    int parts = DIVIDE_UP(columns, ROUNDED_COLUMNS);
+    plan_each(plan, queue->rounding_count * parts, (size_t)tokens * columns / parts, round_part,
+              &parts);
 }
 
 // Quantised weights with unrounded inputs: each block becomes floats first.
@@ -226,7 +272,7 @@ static void multiply(const struct kernels *kernels, struct packed matrix, const 
         return;
     }
     memset(sums, 0, ROUND_UP(count, STREAMS) * panel_stride * sizeof *sums);
-    if (has_integers(matrix) && chunk->blocks) {
+    if (has_integers(matrix) && chunk->blocks.levels) {
         kernels->multiply_codes(
             &(struct code_product){packing, panels, count, chunk->tokens, chunk->blocks, sums});
         return;
@@ -280,8 +326,10 @@ static void run_panels(const struct plan *plan, const struct job *job, int first
     int width = product->matrix.packing->rows;
     int column = first * PANEL, columns = MIN(count * PANEL, width - column);
     size_t stride = product->out_stride ? product->out_stride : (size_t)width;
-    float *sums = plan->products->sums + (size_t)thread * 2 * SUM_PANELS * PANEL;
-    float *up = product->up.packing ? sums + SUM_PANELS * PANEL : NULL;
+    float *sums = plan->products->sums + (size_t)thread * 2 * plan->products->sum_panels * PANEL;
+    float *up = product->up.packing
+                    ? sums + (size_t)ROUND_UP(count, STREAMS) * job->chunk->tokens * PANEL
+                    : NULL;
     multiply(plan->kernels, product->matrix, job->chunk, first, count, sums);
     apply_row_scales(product->matrix, job->chunk->tokens, first, count, sums);
     if (up) {
@@ -307,28 +355,60 @@ static void run_panels(const struct plan *plan, const struct job *job, int first
     }
 }
 
-static int most_panels(const struct job *job) {
-    return SUM_PANELS / job->chunk->tokens / STREAMS * STREAMS;
+// Each share reads all its chunk's blocks, so more tokens need more panels to make up for that.
+static int most_panels(const struct products *queue, const struct job *job) {
+    int tokens = job->chunk->tokens;
+    bool patches = job->chunk->blocks.levels && tokens >= STREAMS;
+    int sums = patches ? MIN(queue->sum_panels, FEW_SUM_PANELS + tokens * (SUM_PANELS / CHUNK))
+                       : FEW_SUM_PANELS;
+    return MAX(sums / tokens / STREAMS, 1) * STREAMS;
 }
 
 // Guided scheduling: a thread's share shrinks as the work runs out. Large shares read memory in
 // long streams, and small ones let all threads finish together.
 static int share_from(const struct plan *plan, const struct job *job, int first) {
     int share = DIVIDE_UP(plan->products->panel_count - first, 2 * plan->threads);
-    return MIN(ROUND_UP(share, STREAMS), most_panels(job));
+    return MIN(ROUND_UP(share, STREAMS), most_panels(plan->products, job));
 }
 
-// Each task runs its first share, and then claims more from `next_panel` until none are left.
+// A thread takes the first share that has its number, unless another already has.
+static int claim_first_share(struct products *queue, int thread) {
+    int share = thread % queue->tasks;
+    while (atomic_exchange_explicit(&queue->claims[share].run, queue->run, memory_order_relaxed) ==
+           queue->run)
+        share = (share + queue->tasks - 1) % queue->tasks;
+    return share;
+}
+
+// The streams in which kernels read `count` panels.
+static struct pool_prefetch describe_reads(struct packed matrix, int first, int count) {
+    size_t bytes = matrix.packing->panel_bytes, spacing = (size_t)DIVIDE_UP(count, STREAMS);
+    int runs = DIVIDE_UP(count, (int)spacing);
+    return (struct pool_prefetch){matrix.panels + first * bytes, spacing * bytes,
+                                  MIN(spacing * bytes, (size_t)IDLE_BYTES / runs), runs};
+}
+
+// Each task runs a first share, and then claims more from `next_panel` until none are left.
 static void work(void *context, int task, int thread) {
+    (void)task;
     const struct plan *plan = context;
     struct products *queue = plan->products;
     const struct job *job = queue->jobs;
-    int total = queue->panel_count, first = task * queue->first_share, share = queue->first_share;
+    struct pool_prefetch *reads = queue->first_reads + (size_t)thread * plan->program->op_count;
+    int total = queue->panel_count, share = queue->first_share;
+    int first = claim_first_share(queue, thread) * share;
+    int own = queue->op == NONE ? NONE : thread * share;
+    pool_prefetch_when_idle(plan->cpu->pool, thread,
+                            queue->next_op == NONE ? (struct pool_prefetch){0}
+                                                   : reads[queue->next_op]);
     while (first < total) {
         for (int end = MIN(first + share, total), count; first < end; first += count) {
             while (first >= job->end_panel)
                 job++;
-            count = MIN(MIN(end, job->end_panel) - first, most_panels(job));
+            count = MIN(MIN(end, job->end_panel) - first, most_panels(queue, job));
+            if (first == own)
+                reads[queue->op] =
+                    describe_reads(job->product.matrix, first - job->first_panel, count);
             run_panels(plan, job, first - job->first_panel, count, thread);
         }
         first = atomic_load_explicit(queue->next_panel, memory_order_relaxed);
@@ -345,18 +425,23 @@ void products_run(const struct plan *plan) {
         return;
     assert(queue->rounding_count <= mixture_capacity(plan));
     if (queue->rounding_count)
-        plan_each(plan, queue->rounding_count, 2 * (size_t)queue->chunks->columns, round_token,
-                  queue->roundings);
+        round_inputs(plan);
     // A small product of one token is divided evenly up front, since the atomic counter would cost
     // more than it saves.
     int even = DIVIDE_UP(queue->panel_count, plan->threads);
-    bool small = queue->chunks->tokens == 1 && even <= 3 * STREAMS;
+    bool small = queue->chunks->tokens == 1 &&
+                 (even < STREAMS ||
+                  (even <= 3 * STREAMS &&
+                   even * queue->jobs->product.matrix.packing->panel_bytes <= SMALL_BYTES));
     queue->first_share = small ? even : share_from(plan, queue->jobs, 0);
-    int tasks = MIN(plan->threads, DIVIDE_UP(queue->panel_count, queue->first_share));
+    queue->run++;
+    int tasks = queue->tasks =
+        MIN(plan->threads, DIVIDE_UP(queue->panel_count, queue->first_share));
     atomic_store_explicit(queue->next_panel, tasks * queue->first_share, memory_order_relaxed);
     pool_run(plan->cpu->pool, tasks, work, (void *)plan);
     queue->chunk_count = queue->job_count = queue->rounding_count = queue->panel_count = 0;
     queue->block_count = 0;
+    queue->op = queue->next_op = NONE;
 }
 
 // Whether `op` reads the same input as `first`, and no output of the ops between them.
@@ -395,6 +480,13 @@ int products_run_linears(const struct plan *plan, const struct op *first) {
         products[count] = describe_linear(plan, first + count);
     struct product_input input = {.rows = plan_row(plan, first->in, 0),
                                   .count = plan->batch->rows[first->set]};
+    const struct op *next = first + count;
+    while (next < end && next->kind != OP_LINEAR)
+        next++;
+    if (input.count < STREAMS) {
+        plan->products->op = (int)(first - plan->program->ops);
+        plan->products->next_op = next < end ? (int)(next - plan->program->ops) : NONE;
+    }
     products_queue(plan, input, products, count);
     products_run(plan);
     return count;

@@ -47,7 +47,8 @@ static void set_scales_and_offsets_to_one(const struct packing *packing, uint8_t
             for (uint8_t *end = panel + packing->header_bytes; panel < end;
                  panel += float_size(type))
                 floats_narrow(type, &(float){1}, 1, panel);
-        memset(panel + codes, 1, (size_t)(packing->block_bytes - codes));
+        bool shared = packing->layout.has_offsets && packing->layout.group < BLOCK;
+        memset(panel + codes, shared ? 0x11 : 1, (size_t)(packing->block_bytes - codes));
     }
 }
 
@@ -69,27 +70,39 @@ static void make_extreme(struct encoding encoding, uint8_t byte, uint8_t *panel,
                              layout->has_offsets);
 }
 
+// Multiplies one panel by some rows. Its sums are [tokens][PANEL], until the next call.
+static const float *multiply_panel(const struct kernels *kernels, const struct packing *packing,
+                                   const uint8_t *panel, const float *const *rows, int tokens) {
+    static _Alignas(64) uint8_t space[(COLUMNS / BLOCK * TOKENS + PANEL) * BLOCK_BYTES];
+    static _Alignas(64) float sums[STREAMS * TOKENS * PANEL];
+    struct blocks blocks = blocks_place(space, (size_t)COLUMNS / BLOCK * tokens);
+    for (int first = 0; first < tokens; first += PANEL)
+        kernels->quantize_rows(rows + first, MIN(PANEL, tokens - first), 0, COLUMNS, &blocks,
+                               blocks_index(tokens, COLUMNS, first, 0));
+    memset(sums, 0, sizeof sums);
+    kernels->multiply_codes(&(struct code_product){packing, panel, 1, tokens, blocks, sums});
+    return sums;
+}
+
 // The inputs are all 1, all -1, or both in runs of some power of two.
 static void check_extreme(const struct kernels *kernels, struct encoding encoding, uint8_t byte) {
     static _Alignas(64) uint8_t packed[PANEL * COLUMNS * 2];
-    static _Alignas(64) float sums[STREAMS][TOKENS][PANEL];
-    static struct block blocks[COLUMNS / BLOCK][TOKENS];
+    const float *rows[TOKENS];
     static float inputs[TOKENS][COLUMNS], weights[COLUMNS];
     struct packing packing = packing_describe(encoding, PANEL, COLUMNS);
     make_extreme(encoding, byte, packed, weights);
     for (int t = 0; t < TOKENS; t++) {
         for (int i = 0; i < COLUMNS; i++)
             inputs[t][i] = (t ^ i >> (t / 2 % 9)) & 1 ? -1 : 1;
-        kernels->quantize_row(inputs[t], COLUMNS, &blocks[0][t], TOKENS);
+        rows[t] = inputs[t];
     }
-    memset(sums, 0, sizeof sums);
-    kernels->multiply_codes(&(struct code_product){&packing, packed, 1, TOKENS, *blocks, **sums});
+    const float *sums = multiply_panel(kernels, &packing, packed, rows, TOKENS);
     for (int t = 0; t < TOKENS; t++) {
-        float expected = 0;
+        float expected = 0, got = sums[t * PANEL + PANEL - 1];
         for (int i = 0; i < COLUMNS; i++)
             expected += weights[i] * inputs[t][i];
-        REQUIRE(fabsf(sums[0][t][PANEL - 1] - expected) < 0.02f, "%s of %#x, token %d: %g, not %g",
-                encoding_name(encoding), byte, t, sums[0][t][PANEL - 1], expected);
+        REQUIRE(fabsf(got - expected) < 0.02f, "%s of %#x, token %d: %g, not %g",
+                encoding_name(encoding), byte, t, got, expected);
     }
 }
 
@@ -111,8 +124,7 @@ static void extreme_codes_do_not_overflow(void **state) {
 static void extreme_vector_codes_do_not_overflow(void **state) {
     (void)state;
     static _Alignas(64) uint8_t packed[PANEL * COLUMNS];
-    static _Alignas(64) float sums[STREAMS * TOKENS * PANEL];
-    static struct block blocks[COLUMNS / BLOCK * TOKENS];
+    const float *rows[TOKENS];
     struct kernels kernels = tested_kernels();
     struct slab slab = {.encoding.kind = ENCODING_IQ2_XS, .rows = PANEL, .columns = COLUMNS};
     struct packing packing = packing_describe(slab.encoding, PANEL, COLUMNS);
@@ -129,11 +141,21 @@ static void extreme_vector_codes_do_not_overflow(void **state) {
     assert_float_equal(expected, -43 * 31 / 8.0 * COLUMNS, 1e-3);
     for (int tokens = 1; tokens <= TOKENS; tokens += TOKENS - 1) {
         for (int t = 0; t < tokens; t++)
-            kernels.quantize_row(inputs, COLUMNS, blocks + t, (size_t)tokens);
-        memset(sums, 0, sizeof sums);
-        kernels.multiply_codes(&(struct code_product){&packing, packed, 1, tokens, blocks, sums});
+            rows[t] = inputs;
+        const float *sums = multiply_panel(&kernels, &packing, packed, rows, tokens);
         for (int i = 0; i < tokens * PANEL; i++)
             assert_float_equal(sums[i], expected, 0.05);
+    }
+}
+
+static void packed_weights_are_as_small_as_the_file(void **state) {
+    (void)state;
+    for (int e = 0; e < rig_encoding_count; e++) {
+        struct slab slab = {.encoding = rig_encodings[e], .rows = PANEL, .columns = 8 * SUPERBLOCK};
+        size_t file = slab_place(&slab, NULL);
+        size_t packed = packing_describe(slab.encoding, slab.rows, slab.columns).panel_bytes;
+        REQUIRE(packed * 100 <= file * 104, "%s grows from %zu bytes to %zu",
+                encoding_name(slab.encoding), file, packed);
     }
 }
 
@@ -142,13 +164,14 @@ static void rounding_keeps_nan_and_zero(void **state) {
     struct kernels kernels = tested_kernels();
     for (int at = 0; at < BLOCK; at++) {
         float row[3 * BLOCK] = {0};
-        struct block blocks[3];
+        _Alignas(64) uint8_t space[3 * BLOCK_BYTES];
+        struct blocks blocks = blocks_place(space, 3);
         row[at] = NAN;
         row[BLOCK + at] = 1e-42f;
-        kernels.quantize_row(row, 3 * BLOCK, blocks, 1);
-        assert_true(isnan(blocks[0].scale));
-        assert_true(fabsf(blocks[1].sums[0]) <= 1e-42f);
-        assert_true(blocks[2].scale == 0 && blocks[2].sums[0] == 0 && !blocks[2].levels[at]);
+        kernels.quantize_rows(&(const float *){row}, 1, 0, 3 * BLOCK, &blocks, 0);
+        assert_true(isnan(blocks.scales[0]));
+        assert_true(fabsf(blocks.sums[0][1]) <= 1e-42f);
+        assert_true(blocks.scales[2] == 0 && blocks.sums[0][2] == 0 && !blocks.levels[2][at]);
     }
 }
 
@@ -227,6 +250,39 @@ static void experts_may_arrive_in_any_order(void **state) {
     rig_close(&rig);
 }
 
+// Random shapes cross the edges of panels of tokens, patches, spans and chunks.
+static void a_row_among_many_has_the_bits_of_a_row_alone(void **state) {
+    (void)state;
+    uint64_t seed = 1;
+    for (int e = 0; e < rig_encoding_count; e++) {
+        struct rig rig;
+        rig_open(&rig, (uint64_t)e);
+        int block = MAX(encoding_block(rig_encodings[e]), BLOCK);
+        int columns = ROUND_UP(1 + (int)(random_next(&seed) % 1100), block);
+        int width = 1 + (int)(random_next(&seed) % 150);
+        int rows = 4 + (int)(random_next(&seed) % (e % 2 ? 40 : RUNNER_ROWS - 4));
+        struct op_linear linear =
+            builder_plain_linear(rig_matrix(&rig, rig_encodings[e], width, columns));
+        int in = rig_input(&rig, ROWS_ALL, columns);
+        int out =
+            rig_export(&rig, rig_op(&rig, (struct op){OP_LINEAR, .in = in, .linear = linear}));
+        struct runner *runner = runner_open(tested, &rig.program, NULL);
+        runner_step(runner, &(struct span){.rows = rows}, 1);
+        float *together = runner_fetch(runner, out);
+        for (int row = rows - 1; row >= 0; row -= 7) {
+            runner_step(runner, &(struct span){.first = row, .rows = 1}, 1);
+            float *alone = runner_fetch(runner, out);
+            REQUIRE(!memcmp(alone, together + row * width, width * sizeof *alone),
+                    "%s, %d by %d: row %d of %d", encoding_name(rig_encodings[e]), width, columns,
+                    row, rows);
+            free(alone);
+        }
+        free(together);
+        runner_close(runner);
+        rig_close(&rig);
+    }
+}
+
 // Only the last row attends, so a deep cache is cheap.
 static void build_attention(struct rig *rig, int heads, int size, int window) {
     rig_open(rig, (uint64_t)size);
@@ -274,8 +330,10 @@ static int run(struct device *device) {
         cmocka_unit_test(unknown_options_are_refused),
         cmocka_unit_test(extreme_codes_do_not_overflow),
         cmocka_unit_test(extreme_vector_codes_do_not_overflow),
+        cmocka_unit_test(packed_weights_are_as_small_as_the_file),
         cmocka_unit_test(rounding_keeps_nan_and_zero),
         cmocka_unit_test(experts_may_arrive_in_any_order),
+        cmocka_unit_test(a_row_among_many_has_the_bits_of_a_row_alone),
         cmocka_unit_test(sharing_out_segments_changes_no_bit),
     };
     tested = device;

@@ -28,11 +28,12 @@ INLINE struct place place_of(const struct packing *packing, int block) {
                           headers + packing->header_bytes + (size_t)block * packing->block_bytes};
 }
 
+// A float32 loses its last two bits, so that any scale times rounding_bias is exact.
 INLINE floats read_header(enum float_type type, const uint8_t *header, int index) {
     if (type == FLOAT_F16)
         return load_elements(ELEMENT_F16, header + 2 * index);
     return type == FLOAT_BF16 ? load_elements(ELEMENT_BF16, header + 2 * index)
-                              : load_elements(ELEMENT_F32, header + 4 * index);
+                              : (floats)(load_words(header + 4 * index) & ~3u);
 }
 
 // Only tables and FP8 come with a byte for each scale.

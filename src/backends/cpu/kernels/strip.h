@@ -9,7 +9,7 @@
 struct scheme {
     int bits;   // 0 for vector codes
     int groups; // in a block: 1 or 2
-    bool table, offsets;
+    bool table, offsets, trits;
 };
 
 // Whether sub-scales multiply the integer sums, so that a block has one float sum. Widening 16-bit
@@ -58,6 +58,36 @@ INLINE words read_weights(struct scheme scheme, const struct packing *packing, c
     return scheme.bits == 8 && WIDE_CENTER == 0 ? weights ^ 0x80808080u : weights;
 }
 
+// The code of each byte's first digit.
+INLINE words first_trit(bytes fractions) {
+    return (words)(1 - ((signed_bytes)fractions > 85 - 128) -
+                   ((signed_bytes)fractions > 170 - 128));
+}
+
+// Tripling a fraction drops its first digit.
+INLINE void read_trits(const struct packing *packing, const uint8_t *panel, struct place place,
+                       int row, words weights[STEPS]) {
+    static const uint16_t powers[BYTE_TRITS] = {1, 3, 9, 27, 81};
+    bytes own = (bytes)load_words(panel + place.block + 4 * row);
+    UNROLL
+    for (int step = 0; step < BYTE_TRITS; step++) {
+        weights[step] = first_trit(own);
+        bytes doubled = own + own;
+        PIN(doubled); // or GCC multiplies, for which x86 has no instruction
+        own += doubled;
+    }
+    unsigned block = (unsigned)(place.block - place.header - packing->header_bytes) / STEP_BYTES;
+    const uint8_t *shared = panel + place.header + packing->scale_bytes + 4 * row;
+    UNROLL
+    for (unsigned i = 0; i < HEADER_STEPS; i++) {
+        unsigned step = block * HEADER_STEPS + i;
+        halves pairs = (halves)load_words(shared + step / BYTE_TRITS * STEP_BYTES);
+        uint16_t power = powers[step % BYTE_TRITS];
+        weights[BYTE_TRITS + i] =
+            first_trit((bytes)((pairs * power & 0xff) | (pairs & 0xff00) * power));
+    }
+}
+
 INLINE void read_strip(struct scheme scheme, const struct packing *packing, const uint8_t *panel,
                        struct place place, int row, struct strip *strip) {
     if (!scheme.bits) {
@@ -79,15 +109,22 @@ INLINE void read_strip(struct scheme scheme, const struct packing *packing, cons
             offset = read_header(layout->float_type, header + packing->scale_bytes, index);
         if (layout->two_level) {
             const uint8_t *factors = block + scheme.bits * STEP_BYTES + group * PANEL + row;
-            scale *= load_elements(ELEMENT_I8, factors);
-            if (scheme.offsets)
-                offset *= load_elements(ELEMENT_I8, factors + scheme.groups * PANEL);
+            bool shared = scheme.offsets && scheme.groups > 1;
+            scale *= to_floats(shared ? load_i8(factors) & 15 : load_i8(factors));
+            if (shared)
+                offset *= to_floats(load_i8(factors) >> 4 & 15);
+            else if (scheme.offsets)
+                offset *= load_elements(ELEMENT_I8, factors + PANEL);
         }
         if (scheme.offsets && scheme_zero(scheme))
             offset = multiply_add(scale, splat((float)scheme_zero(scheme)), offset);
         strip->scalings[group].scale = scale;
         if (scheme.offsets)
             strip->scalings[group].offset = offset;
+    }
+    if (scheme.trits) {
+        read_trits(packing, panel, place, row, strip->weights);
+        return;
     }
     UNROLL
     for (int step = 0; step < STEPS; step++)
@@ -108,15 +145,20 @@ INLINE int scheme_groups(const struct layout *layout) {
     ((bits)*8 + ((groups)-1) * 4 + (table)*2 + (offsets))
 #define SCHEME_CASE(bits, groups, table, offsets, function, ...)                                   \
     case SCHEME_KEY(bits, groups, table, offsets):                                                 \
-        function((struct scheme){bits, groups, table, offsets}, __VA_ARGS__);                      \
+        function((struct scheme){bits, groups, table, offsets, false}, __VA_ARGS__);               \
         break;
-#define WITH_SCHEME(layout, ...)                                                                   \
+#define WITH_SCHEME(packing, function, ...)                                                        \
+    if ((packing)->trits)                                                                          \
+        function((struct scheme){2, 1, .trits = true}, __VA_ARGS__);                               \
+    else                                                                                           \
+        WITH_FIELDS((packing)->layout, function, __VA_ARGS__)
+#define WITH_FIELDS(layout, ...)                                                                   \
     switch (SCHEME_KEY((layout).codebook ? 0 : (layout).bits, scheme_groups(&(layout)),            \
                        (layout).table != NULL, (layout).has_offsets)) {                            \
         SCHEME_CASE(0, 1, 1, 0, __VA_ARGS__) /* IQ1_S, IQ2_XXS, IQ3_XXS, IQ3_S */                  \
         SCHEME_CASE(0, 2, 1, 0, __VA_ARGS__) /* IQ1_M, IQ2_XS, IQ2_S */                            \
         SCHEME_CASE(1, 1, 0, 0, __VA_ARGS__) /* Q1_0 */                                            \
-        SCHEME_CASE(2, 1, 0, 0, __VA_ARGS__) /* TQ1_0, TQ2_0, Q2_0 */                              \
+        SCHEME_CASE(2, 1, 0, 0, __VA_ARGS__) /* TQ2_0, Q2_0 */                                     \
         SCHEME_CASE(2, 1, 0, 1, __VA_ARGS__) /* MLX */                                             \
         SCHEME_CASE(2, 2, 0, 1, __VA_ARGS__) /* Q2_K */                                            \
         SCHEME_CASE(3, 1, 0, 1, __VA_ARGS__) /* MLX */                                             \
@@ -161,7 +203,7 @@ static inline void decode(const struct packing *packing, const uint8_t *panel, i
     if (packing->layout.fp8) {
         decode_fp8(packing, panel, block, weights);
     } else {
-        WITH_SCHEME(packing->layout, decode_as, packing, panel, block, weights)
+        WITH_SCHEME(packing, decode_as, packing, panel, block, weights)
     }
 }
 

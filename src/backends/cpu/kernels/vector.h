@@ -36,6 +36,7 @@ typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
 typedef uint8_t bytes __attribute__((vector_size(4 * LANES)));
+typedef int8_t signed_bytes __attribute__((vector_size(4 * LANES)));
 typedef uint16_t halves __attribute__((vector_size(4 * LANES)));
 
 INLINE floats multiply_add(floats a, floats b, floats addend);
@@ -197,6 +198,11 @@ INLINE floats exponential(floats x) {
 // Past the end of an allocation this is harmless, but pointer arithmetic would be undefined.
 INLINE void prefetch(const void *address, size_t ahead) {
     __builtin_prefetch((const void *)((uintptr_t)address + ahead)); // NOLINT(*-no-int-to-ptr)
+}
+
+// The same, to the L2 cache.
+INLINE void prefetch_far(const void *address, size_t ahead) {
+    __builtin_prefetch((const void *)((uintptr_t)address + ahead), 0, 2); // NOLINT(*-no-int-to-ptr)
 }
 
 #endif
