@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
+LONG_PROMPT = 4096  # beyond this, the peer's warm-up would only double the wait
 PROFILE_LINE = re.compile(r"([\d.]+) ms +[\d.]+ GB/s +([\d.]+) GMAC/s")
 
 
@@ -62,7 +63,7 @@ def time_quern(options: argparse.Namespace, model: Path, case: Case) -> Result:
 
 
 def time_peer(options: argparse.Namespace, model: Path, case: Case) -> float:
-    common = ("-m", model, "-t", options.threads, "-ngl", 0)
+    common = ("-m", model, "-t", options.threads, "-ngl", 0, "-dev", "none")
     if case.streams > 1:
         result = run(
             *(
@@ -87,6 +88,7 @@ def time_peer(options: argparse.Namespace, model: Path, case: Case) -> float:
     result = run(
         *(options.llama_bench, *common, "-o", "json", "-r", 1),
         *("-p", case.prompt, "-n", case.reply, "-d", case.depth),
+        *(["--no-warmup"] if case.prompt > LONG_PROMPT else []),
     )
     return float(json.loads(result.stdout)[0]["avg_ts"])
 

@@ -62,7 +62,8 @@ MULTIPLIER(multiply_avx2, "vpmaddubsw %%ymm14, %%ymm15, %%ymm\\n", "xmm")
 MULTIPLIER(multiply_vnni, "vpdpbusd %%zmm14, %%zmm15, %%zmm\\n", "xmm")
 
 static struct multiplier find_multiplier(void) {
-    if (__builtin_cpu_supports("avx512vnni"))
+    const char *kernels = getenv("QUERN_CPU");
+    if (__builtin_cpu_supports("avx512vnni") && !(kernels && !strcmp(kernels, "avx2")))
         return (struct multiplier){"vpdpbusd", multiply_vnni, 64};
     return (struct multiplier){"vpmaddubsw", __builtin_cpu_supports("avx2") ? multiply_avx2 : NULL,
                                32};
