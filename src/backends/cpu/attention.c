@@ -383,7 +383,8 @@ static void weigh_scores(const struct plan *plan, const struct sweep *sweep, int
 }
 
 static void attend_paged(const struct plan *plan, const struct sweep *sweep,
-                         const struct kv_run *runs, int first, int end, uint8_t *partials) {
+                         const struct kv_run *runs, int count, int first, int end,
+                         uint8_t *partials) {
     const struct pass *pass = sweep->pass;
     int start = first / SEGMENT * SEGMENT;
     struct paged_product product = {
@@ -395,8 +396,8 @@ static void attend_paged(const struct plan *plan, const struct sweep *sweep,
         .queries = {sweep->space->queries, query_stride(pass->head.size)},
         .scores = {sweep->space->scores, SEGMENT},
         .sums = {((struct partial *)partials)->values, pass->partial_bytes / sizeof(float)}};
-    for (int at = product.first; at < product.end; at += runs++->count)
-        product.pages[at / PAGE_POSITIONS] = runs->page;
+    for (int i = 0; i < count; i++)
+        product.pages[product.first / PAGE_POSITIONS + i] = runs[i].page;
     pass->paged->score(&product);
     weigh_scores(plan, sweep, start, partials);
     pass->paged->weigh(&product);
@@ -416,7 +417,7 @@ static void attend_segment(const struct plan *plan, const struct sweep *sweep, i
                                       length, NULL};
     }
     if (pass->paged) {
-        attend_paged(plan, sweep, runs, first, end, partials);
+        attend_paged(plan, sweep, runs, count, first, end, partials);
         return;
     }
     for (int i = 0, at = first; i < count; at += runs[i++].count) {

@@ -228,12 +228,12 @@ static void round_part(const struct plan *plan, const void *context, int item, i
 
 static void round_inputs(const struct plan *plan) {
     const struct products *queue = plan->products;
-    int columns = 0, tokens = 0;
+    int columns = queue->chunks->columns, tokens = 0;
     for (int i = 0; i < queue->chunk_count; i++) {
         columns = MAX(columns, queue->chunks[i].columns);
         tokens = MAX(tokens, MIN(PANEL, queue->chunks[i].tokens));
     }
-    int parts = DIVIDE_UP(columns, ROUNDED_COLUMNS);
+    int parts = MAX(DIVIDE_UP(columns, ROUNDED_COLUMNS), 1);
     plan_each(plan, queue->rounding_count * parts, (size_t)tokens * columns / parts, round_part,
               &parts);
 }
