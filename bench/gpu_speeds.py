@@ -25,12 +25,10 @@ class Work:
     depth: int = 0
     streams: int = 1
     cold: bool = False  # the file is dropped from the page cache first
-    budget: str = ""
 
     def __str__(self) -> str:
         if self.prompt:
-            cold = ", cold" if self.cold else ""
-            return f"prefill of {self.prompt:,}{cold}{self.budget and ' in '}{self.budget}"
+            return f"prefill of {self.prompt:,}{', cold' * self.cold}"
         if self.streams > 1:
             return f"{self.streams} streams"
         return f"decode at depth {self.depth:,}" if self.depth else "decode"
@@ -59,7 +57,6 @@ MODELS = {
             *(*USUAL, SHORT, LONG, Work(depth=32768), STREAMS),
             Work(depth=STREAM_DEPTH, streams=256),
             Work(4096, cold=True),
-            Work(4096, cold=True, budget="8G"),  # its per-layer embeddings then stay in the file
         ),
         profiled=(*USUAL, LONG),
         vulkan=USUAL,
@@ -98,7 +95,6 @@ def time_quern(quern: Path, file: Path, works: tuple[Work, ...], column: str) ->
         output = run(
             *(quern, "bench", file, "--device", device, "--json", "-p", work.prompt),
             *("-n", DECODED * decodes, "--depth", work.depth or 1, "--parallel", work.streams),
-            *(("--gpu-memory", work.budget) if work.budget else ()),
             QUERN_CUDA=profile,
         )
         result = json.loads(output)

@@ -149,31 +149,9 @@ static uint64_t row_seed(int value, int sequence, int position) {
     return mix64((uint64_t)(value + 2) << 40 | (uint64_t)sequence << 20 | (uint64_t)position);
 }
 
-// What the runtime does for a back end that cannot look rows up itself.
-static enum status look_up(struct runner *runner, const struct batch *batch,
-                           const struct lookup *lookup, struct error *error) {
-    const struct tensor *table = &lookup->table;
-    enum row_set set = runner->program->values[lookup->value].set;
-    float *out = runner->backend->functions->input(runner->plan, lookup->value);
-    float *all = calloc((size_t)table->rows, sizeof *all * (size_t)table->columns);
-    enum status status = all ? tensor_read_floats(table, all, error) : FAIL_MEMORY(error);
-    for (int index = 0; status == STATUS_OK && index < batch->rows[set]; index++) {
-        size_t token = (size_t)MAX(batch->tokens[batch_row(batch, set, index)], 0);
-        for (int i = 0; i < lookup->columns; i++)
-            *out++ = lookup->scale * all[token * table->columns + lookup->first_column + i];
-    }
-    free(all);
-    return status;
-}
-
-static enum status fill_inputs(struct runner *runner, const struct batch *batch,
-                               const struct span *spans, struct error *error) {
+static void fill_inputs(struct runner *runner, const struct batch *batch,
+                        const struct span *spans) {
     for (int i = 0; i < runner->program->lookup_count; i++) {
-        if (runner->program->lookups[i].loaded) {
-            if (!runner->backend->looks_up)
-                TRY(look_up(runner, batch, &runner->program->lookups[i], error));
-            continue;
-        }
         int input = runner->program->lookups[i].value;
         const struct value *value = &runner->program->values[input];
         float *rows = runner->backend->functions->input(runner->plan, input);
@@ -184,7 +162,6 @@ static enum status fill_inputs(struct runner *runner, const struct batch *batch,
                 value->width, rows + (size_t)index * (size_t)value->width);
         }
     }
-    return STATUS_OK;
 }
 
 // `embeddings` has room for RUNNER_ROWS rows of `width`.
@@ -229,7 +206,7 @@ static enum status step(struct runner *runner, const struct span *spans, int cou
                 output_rows[batch.rows[ROWS_OUTPUT]++] = row;
         }
     }
-    TRY(fill_inputs(runner, &batch, spans, error));
+    fill_inputs(runner, &batch, spans);
     TRY(runner->backend->functions->run(runner->plan, &batch, runner->picked, error));
     for (int s = 0; s < count; s++)
         for (int pool = 0; pool < runner->program->pool_count; pool++)

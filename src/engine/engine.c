@@ -2,7 +2,6 @@
 
 #include "backends/cpu/cpu.h"
 #include "engine/devices.h"
-#include "engine/lookup_tables.h"
 #include "engine/split.h"
 #include "formats/catalog.h"
 #include "models/models.h"
@@ -158,10 +157,6 @@ static enum status prepare(quern_engine *engine, const char *path,
                                     .outputs = options->batch_outputs,
                                     .parallel = options->parallel};
     TRY(plan_memory(engine, options, &memory, error));
-    bool added;
-    TRY(lookup_tables_load(engine->backend, &engine->program, &engine->memory, &added, error));
-    if (added)
-        TRY(memory_plan_make(engine->backend, &engine->program, &memory, &engine->memory, error));
     TRY(place_layers(engine, error));
     return engine_media_open(engine->checkpoint, engine->backend, engine->pool,
                              engine->memory.kv_limit + engine->memory.media_allowance,
@@ -186,7 +181,7 @@ static enum status open_store(quern_engine *engine, const quern_engine_options *
 
 static bool reads_tables(const struct program *program) {
     for (int i = 0; i < program->lookup_count; i++)
-        if (program->lookups[i].columns && !program->lookups[i].loaded)
+        if (program->lookups[i].columns)
             return true;
     return false;
 }

@@ -46,8 +46,6 @@ static struct census take_census(const struct program *program) {
                          program->expert_sets[i].count);
     for (int i = 0; i < program->lookup_count; i++) {
         const struct ngram_table *ngrams = program->lookups[i].ngrams;
-        if (program->lookups[i].loaded)
-            continue;
         census.parameters += (uint64_t)program->lookups[i].table.rows *
                              (uint64_t)program->values[program->lookups[i].value].width;
         if (ngrams)

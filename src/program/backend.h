@@ -184,7 +184,6 @@ struct backend {
     int revision;
     bool host_memory;
     bool shared_memory; // not `host_memory`, yet taken from the host's: an integrated GPU
-    bool looks_up;      // it can fill the value of a lookup that is `loaded`
     // Of a device with its own memory: bytes free once opened, and taken by opening it.
     uint64_t free_memory, own_memory;
     // Of a GPU: its number, and how many from 0 on are fit to share a model. That may be left 0.

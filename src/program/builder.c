@@ -227,11 +227,8 @@ int builder_lookup(struct builder *builder, enum row_set set, const struct tenso
     int lookup = EXTEND(builder, lookups, lookup_count, 1);
     if (lookup == NONE)
         return NONE;
-    builder->program->lookups[lookup] = (struct lookup){.value = value,
-                                                        .table = *table,
-                                                        .first_column = first_column,
-                                                        .columns = width,
-                                                        .scale = scale};
+    builder->program->lookups[lookup] =
+        (struct lookup){value, *table, first_column, width, scale, NULL};
     return value;
 }
 

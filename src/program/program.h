@@ -61,8 +61,6 @@ struct lookup {
     int first_column, columns;
     float scale;
     const struct ngram_table *ngrams; // if not NULL, it takes the place of `table`
-    bool loaded; // the table is also `matrix`, from which the back end fills the value itself
-    int matrix;
 };
 
 struct matrix {

@@ -226,7 +226,6 @@ enum status cuda_open_code(const struct backend_options *options,
                                             .name = "cuda",
                                             .revision = 2,
                                             .card = options->card,
-                                            .looks_up = true,
                                             .repeatable_rows = FEW_ROWS,
                                             .preferred_rows = PREFERRED_ROWS},
                                 .pool = options->pool};

@@ -182,38 +182,19 @@ static void upload(struct launcher *launcher, void *to, const void *from, size_t
     launcher->may_overlap = false;
 }
 
-static struct embed_job describe_embed(const struct recorder *recorder, int matrix, int out,
-                                       float scale) {
-    void *const *matrices = recorder->plan->base.bindings.matrices;
-    const struct matrix *table = &recorder->program->matrices[matrix];
-    const struct value *value = &recorder->program->values[out];
-    return (struct embed_job){.format = cuda_format(recorder->launcher->gpu, table->encoding),
-                              .weights = matrices ? matrices[matrix] : NULL,
-                              .batch = recorder->batch.rows[value->set],
-                              .out = recorder_floats(recorder, out),
-                              .rows = recorder->shape->base.rows[value->set],
-                              .width = value->width,
-                              .scale = scale,
-                              .tiles = cuda_padded(table->source.columns) / TILE_COLUMNS};
-}
-
-static void record_lookups(struct recorder *recorder) {
-    for (int i = 0; i < recorder->program->lookup_count; i++) {
-        const struct lookup *lookup = &recorder->program->lookups[i];
-        if (!lookup->loaded)
-            continue;
-        struct embed_job job =
-            describe_embed(recorder, lookup->matrix, lookup->value, lookup->scale);
-        job.first_column = lookup->first_column;
-        job.pads = true;
-        if (job.rows)
-            cuda_launch_embed(recorder->launcher, &job);
-    }
-}
-
 static int record_embed(struct recorder *recorder, const struct op *op) {
+    const struct plan *plan = recorder->plan;
     const struct batch *batch = recorder->supplied;
-    struct embed_job job = describe_embed(recorder, op->embed.matrix, op->out, op->embed.scale);
+    struct embed_job job = {
+        .format = cuda_format(recorder->launcher->gpu,
+                              recorder->program->matrices[op->embed.matrix].encoding),
+        .weights =
+            plan->base.bindings.matrices ? plan->base.bindings.matrices[op->embed.matrix] : NULL,
+        .batch = recorder->batch.rows[op->set],
+        .out = recorder_floats(recorder, op->out),
+        .rows = recorder->rows,
+        .width = recorder->program->values[op->out].width,
+        .scale = op->embed.scale};
     recorder_flush(recorder);
     // Upload each run of supplied embeddings. The kernel leaves those rows alone.
     for (int first = 0, count = 0; batch && first < job.rows; first += MAX(count, 1)) {
@@ -288,10 +269,9 @@ static void add_batch_copies(const struct plan *plan, const struct step_shape *s
     for (int i = 0; i < program->lookup_count; i++) {
         int input = program->lookups[i].value;
         const struct value *value = &program->values[input];
-        if (!program->lookups[i].loaded)
-            cuda_add_copy(plan, launcher, job, cuda_floats(plan, shape, input),
-                          cuda_address(plan->base.host, plan->base.layout.host_inputs[input]),
-                          sizeof(float) * shape->base.rows[value->set] * value->width);
+        cuda_add_copy(plan, launcher, job, cuda_floats(plan, shape, input),
+                      cuda_address(plan->base.host, plan->base.layout.host_inputs[input]),
+                      sizeof(float) * shape->base.rows[value->set] * value->width);
     }
 }
 
@@ -385,7 +365,6 @@ size_t cuda_record(const struct plan *plan, const struct step_shape *shape,
         .launcher = launcher,
         .batch = locate_batch(cuda_address(plan->device, plan->base.layout.batch), shape)};
     record_begin(&recorder);
-    record_lookups(&recorder);
     while (recorder.op < plan->base.program->op_count) {
         const struct op *op = &plan->base.program->ops[recorder.op];
         recorder.rows = shape->base.rows[op->set];

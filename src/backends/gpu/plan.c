@@ -55,9 +55,8 @@ static void reserve_common_parts(struct gpu_plan *plan) {
     layout->host_slots = gpu_reserve(host, table);
     for (int i = 0; i < program->lookup_count; i++) {
         int value = program->lookups[i].value;
-        if (!program->lookups[i].loaded)
-            layout->host_inputs[value] =
-                gpu_reserve(host, gpu_float_size(plan, value, CLASS_MANY_ROWS));
+        layout->host_inputs[value] =
+            gpu_reserve(host, gpu_float_size(plan, value, CLASS_MANY_ROWS));
     }
 }
 

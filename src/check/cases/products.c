@@ -187,28 +187,6 @@ static void embeddings_in_every_encoding(struct trial *trial) {
     }
 }
 
-// Some columns of a table's rows, at whole tiles and not, where the back end reads them itself.
-static void lookups_in_loaded_tables(struct trial *trial) {
-    enum { TOKENS = 150, COLUMNS = 768 };
-    static const int ranges[][2] = {{0, 512}, {320, 448}, {250, 37}};
-    const struct encoding encodings[] = {q4_0, q6_k, bf16};
-    for (size_t e = 0; e < COUNT_OF(encodings); e++) {
-        struct rig *rig = trial_begin(trial, e);
-        int matrix = rig_matrix(rig, encodings[e], TOKENS, COLUMNS);
-        int x = rig_export(rig, rig_op(rig, (struct op){OP_EMBED, .embed = {matrix, 1}}));
-        builder_name(&rig->builder, x, VALUE_EMBEDDINGS);
-        for (size_t i = 0; trial->tested->looks_up && !rig_failed(rig) && i < COUNT_OF(ranges);
-             i++) {
-            rig_export(rig, builder_lookup(&rig->builder, i == 1 ? ROWS_OUTPUT : ROWS_ALL,
-                                           &rig->program.matrices[matrix].source, ranges[i][0],
-                                           ranges[i][1], 16));
-        }
-        for (int i = 0; i < rig->program.lookup_count; i++)
-            rig->program.lookups[i].loaded = true, rig->program.lookups[i].matrix = matrix;
-        trial_few_rows(trial, trial_product_bound(trial), "loaded tables");
-    }
-}
-
 const struct check_case product_cases[] = {
     CASE(products_in_every_encoding, CASE_BRIEF),
     CASE(products_at_every_row_count, 0),
@@ -219,6 +197,5 @@ const struct check_case product_cases[] = {
     CASE(products_for_each_head, CASE_BRIEF | CASE_OPTIONAL),
     CASE(maps_around_products, 0),
     CASE(embeddings_in_every_encoding, CASE_BRIEF),
-    CASE(lookups_in_loaded_tables, 0),
     {0},
 };

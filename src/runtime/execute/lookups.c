@@ -44,7 +44,7 @@ struct table_read {
 };
 
 static int count_reads(const struct filling *filling, const struct lookup *lookup) {
-    if (!lookup->columns || lookup->loaded)
+    if (!lookup->columns) // an input without a table
         return 0;
     int rows = filling->batch->rows[filling->lookups->program->values[lookup->value].set];
     return lookup->ngrams ? rows * ngram_table_heads(lookup->ngrams) : rows;

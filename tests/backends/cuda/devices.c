@@ -4,9 +4,6 @@
 #include "backends/cuda/mock_runtime.h"
 #include "backends/cuda/pack.h"
 #include "base/system.h"
-#include "engine/lookup_tables.h"
-#include "program/weights.h"
-#include "runtime/state/pages.h"
 #include "support/check.h"
 #include "support/rig.h"
 #include "support/runner.h"
@@ -57,36 +54,6 @@ static void a_launch_that_cannot_fit_is_refused_while_planning(void **state) {
 
     mock_cuda_choose(capability_find(120));
     expect_refusal((struct plan_limits){{GRID_SIDE + 1, GRID_SIDE + 1}, 16, 1 << 17}, "grid");
-}
-
-// Two lookups share a table, which must leave the KV cache most of its memory and all its context.
-static void a_table_is_loaded_only_where_there_is_room(void **state) {
-    mock_cuda_choose(capability_find(86));
-    struct device device = open_mock();
-    struct rig rig;
-    build_layer(&rig);
-    struct tensor table = rig_tensor(&rig, (struct encoding){.kind = ENCODING_Q8_0}, 256, 256);
-    builder_lookup(&rig.builder, ROWS_ALL, &table, 0, 128, 1);
-    builder_lookup(&rig.builder, ROWS_OUTPUT, &table, 128, 128, 1);
-    uint64_t size = tensor_bytes(&table, table.rows);
-    struct pages pages = pages_for(device.backend, &rig.program);
-    uint64_t long_context = pages_sequence_bytes(&pages, 1 << 16, 64);
-    const struct memory_plan plans[] = {
-        {.limits = {{64, 16}, 16, 64}, .kv_limit = 7 * size},
-        {.limits = {{64, 16}, 16, 1 << 16}, .kv_limit = long_context + size - 1},
-        {.limits = {{64, 16}, 16, 64}, .kv_limit = 99 * size, .expert_bytes = 1},
-        {.limits = {{64, 16}, 16, 1 << 16}, .kv_limit = long_context + size}};
-    for (size_t i = 0; i < COUNT_OF(plans); i++) {
-        struct error error;
-        bool added, fits = i + 1 == COUNT_OF(plans);
-        ASSERT_OK(lookup_tables_load(device.backend, &rig.program, &plans[i], &added, &error));
-        assert_int_equal(added, fits);
-        assert_int_equal(weights_core_size(device.backend, &rig.program), fits ? size : 0);
-        for (int k = 0; k < rig.program.lookup_count; k++) // the first is the layer's input
-            assert_int_equal(rig.program.lookups[k].loaded, fits && k > 0);
-    }
-    rig_close(&rig);
-    device_close(&device);
 }
 
 // On such a GPU the driver reports MemFree, which a full page cache brings close to nothing.
@@ -271,7 +238,6 @@ int main(void) {
         cmocka_unit_test(vector_products_on_the_host_give_the_portable_bits),
         cmocka_unit_test(a_profile_is_refused_by_name_where_it_cannot_hold),
         cmocka_unit_test(a_launch_that_cannot_fit_is_refused_while_planning),
-        cmocka_unit_test(a_table_is_loaded_only_where_there_is_room),
         cmocka_unit_test(unified_memory_counts_the_page_cache_as_free),
         cmocka_unit_test(steps_run_where_no_memory_can_be_pinned),
         cmocka_unit_test(two_gpus_take_turns_on_one_thread),

@@ -196,8 +196,6 @@ struct embed_job {
     float *out;
     int rows, width;
     float scale;
-    int tiles, first_column; // of the table
-    bool pads;               // a row with no token takes the table's first, and is not left alone
 };
 
 // out[r] = in[batch[r].index]

@@ -58,34 +58,22 @@ __global__ void end_kernel(int, PARAMETER pdl_link link) {
 // A thread decodes what one lane of a product would: 16 columns.
 template <int CODE> __global__ void embed_kernel(PARAMETER embed_job job, PARAMETER pdl_link link) {
     link.start_and_wait();
-    int token = job.batch[blockIdx.x].token, end = job.first_column + job.width;
-    if (token < 0 && !job.pads)
-        return;
-    token = max(token, 0);
+    int token = job.batch[blockIdx.x].token, tiles = DIVIDE_UP(job.width, TILE_COLUMNS);
     float *out = job.out + (size_t)blockIdx.x * job.width;
-    const uint8_t *strip = job.weights + (size_t)(token / TILE_ROWS) * job.format.terms *
-                                             strip_bytes(&job.format, job.tiles);
-    for (int i = job.first_column / 16 + threadIdx.x; 16 * i < end; i += THREADS) {
-        tile_run run = strip_run(job.format, strip, job.tiles, i / 4);
+    for (int i = threadIdx.x; i < 4 * tiles && token >= 0; i += THREADS) {
+        size_t strip = (size_t)(token / TILE_ROWS) * job.format.terms;
+        tile_run run = strip_run(job.format, job.weights + strip * strip_bytes(&job.format, tiles),
+                                 tiles, i / 4);
         tile_fragment<CODE> fragment;
         uint32_t a[4][4];
         fragment.load(job.format, run.tiles, run.headers, token % TILE_ROWS / 2 * 4 + i % 4);
         fragment.decode(job.format, a);
-        float values[16];
 #pragma unroll
         for (int c = 0; c < 16; c++) {
             float2 two = unpack_bf16(token % 2 ? a[c / 4][(c & 2) + 1] : a[c / 4][c & 2]);
-            values[c] = (c % 2 ? two.y : two.x) * fragment.WEIGHT_SCALE * job.scale;
+            if (16 * i + c < job.width)
+                out[16 * i + c] = (c % 2 ? two.y : two.x) * fragment.WEIGHT_SCALE * job.scale;
         }
-        int first = 16 * i - job.first_column;
-        bool whole = (job.first_column | job.width) % 16 == 0;
-#pragma unroll
-        for (int c = 0; whole && c < 16; c += 4)
-            *(float4 *)(out + first + c) = {values[c], values[c + 1], values[c + 2], values[c + 3]};
-#pragma unroll
-        for (int c = 0; !whole && c < 16; c++)
-            if (first + c >= 0 && first + c < job.width)
-                out[first + c] = values[c];
     }
 }
 
