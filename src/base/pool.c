@@ -4,6 +4,7 @@
 #include "base/system.h"
 
 #include <assert.h>
+#include <math.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
@@ -34,6 +35,7 @@ struct pool {
     _Alignas(CACHE_LINE) atomic_int unfinished;
     _Alignas(CACHE_LINE) atomic_int sleepers;
     atomic_bool closing;
+    _Atomic double expected;
     pthread_mutex_t mutex;
     pthread_cond_t wake;
     int threads;
@@ -92,15 +94,16 @@ static void wait_for_work(struct worker *worker) {
         pool_relax(spins);
         if (spins % SPINS_PER_YIELD)
             continue;
-        double now = system_seconds();
+        double now = system_seconds(), early = atomic_load(&pool->expected) - now;
         if (deadline == 0)
             deadline = now + spin_seconds;
-        if (now < deadline)
+        if (now < deadline || fabs(early) <= spin_seconds)
             continue;
         pthread_mutex_lock(&pool->mutex);
         atomic_fetch_add(&pool->sleepers, 1);
         if (!has_work(pool))
-            pthread_cond_wait(&pool->wake, &pool->mutex);
+            system_cond_wait(&pool->wake, &pool->mutex,
+                             early > 0 ? now + early - spin_seconds : INFINITY);
         atomic_fetch_sub(&pool->sleepers, 1);
         pthread_mutex_unlock(&pool->mutex);
         deadline = 0;
@@ -140,7 +143,7 @@ enum status pool_open(int threads, struct pool **opened, struct error *error) {
     *pool = (struct pool){.threads = 1, .workers = workers};
     *workers = (struct worker){.pool = pool};
     pthread_mutex_init(&pool->mutex, NULL);
-    pthread_cond_init(&pool->wake, NULL);
+    system_cond_init(&pool->wake);
     for (; pool->threads < threads; pool->threads++) {
         struct worker *worker = &workers[pool->threads];
         *worker = (struct worker){.pool = pool, .index = pool->threads};
@@ -177,6 +180,10 @@ void pool_run(struct pool *pool, int count, pool_task *task, void *context) {
         continue;
     for (unsigned spins = 1; atomic_load(&pool->unfinished) > 0; spins++)
         pool_relax(spins);
+}
+
+void pool_expect(struct pool *pool, double time) {
+    atomic_store(&pool->expected, time);
 }
 
 void pool_close(struct pool *pool) {

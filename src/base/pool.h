@@ -15,6 +15,9 @@ int pool_threads(const struct pool *pool);
 // Runs tasks 0 to count - 1, handed out in order, and returns when all are done. One caller at a
 // time, and not from inside a task.
 void pool_run(struct pool *pool, int count, pool_task *task, void *context);
+// A hint that the next loop is due at `time`, by system_seconds. Threads that fall asleep then wake
+// just before it by themselves, which spares the caller the long wait for them.
+void pool_expect(struct pool *pool, double time);
 void pool_close(struct pool *pool);
 
 // One turn of a loop that spins, counted from 1. Now and then it yields the core.

@@ -5,7 +5,7 @@
 
 #include "program/weights.h"
 
-enum { RUNNER_SEQUENCES = 64, RUNNER_CONTEXT = 2560, RUNNER_ROWS = 320 };
+enum { RUNNER_SEQUENCES = 128, RUNNER_CONTEXT = 2560, RUNNER_ROWS = 320 };
 
 // Rows of one sequence. Tokens and inputs depend only on the sequence and the position.
 struct span {

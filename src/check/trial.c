@@ -74,12 +74,29 @@ void trial_step(struct trial *trial, const struct span *spans, int count, double
                     what);
 }
 
+// Some GPUs turn to their kernels for prompts only at more rows than most cases have. So a program
+// without state takes the rows of its longest step again, several times over.
+static void repeat_rows(struct trial *trial, int sequence, int rows, double bound,
+                        const char *what) {
+    enum { LEAST = 65 };
+    int total = MIN(trial->tested->repeatable_rows, RUNNER_ROWS) + 3, count = 0;
+    if (rows < LEAST || rows > trial->tested->repeatable_rows || total > RUNNER_ROWS ||
+        trial->rig.program.cache_count)
+        return;
+    struct span spans[DIVIDE_UP(RUNNER_ROWS, LEAST)];
+    for (; total > 0; total -= rows)
+        spans[count++] = (struct span){sequence, .rows = MIN(rows, total),
+                                       .outputs = total < rows ? 0 : rows / 2};
+    trial_step(trial, spans, count, bound, what);
+}
+
 void trial_rows(struct trial *trial, const int *counts, size_t count, double bound,
                 const char *what) {
     for (size_t i = 0; i < count; i++)
         if (!trial->brief || i == 0 || i + 1 == count)
             trial_step(trial, &(struct span){(int)i, .rows = counts[i], .outputs = counts[i] / 2},
                        1, bound, what);
+    repeat_rows(trial, (int)count - 1, counts[count - 1], bound, what);
 }
 
 void trial_few_rows(struct trial *trial, double bound, const char *what) {

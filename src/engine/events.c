@@ -65,8 +65,14 @@ enum status events_push(struct events *events, const quern_event *event, struct 
     }
     charge_backlog(events);
     pthread_mutex_unlock(&events->mutex);
-    pthread_cond_signal(&events->changed);
+    events->unannounced = true;
     return record ? STATUS_OK : FAIL_MEMORY(error);
+}
+
+void events_announce(struct events *events) {
+    if (events->unannounced)
+        pthread_cond_signal(&events->changed);
+    events->unannounced = false;
 }
 
 void events_end(struct events *events) {

@@ -18,6 +18,7 @@ struct events {
     bool producing;
     struct budget *budget;
     size_t charged, longest; // `longest` is the most that `incoming` has held
+    bool unannounced;        // only the producer touches it
     // Only the reader touches these, so they need no lock.
     struct buffer taken;
     size_t read; // bytes of `taken`
@@ -30,6 +31,8 @@ void events_free(struct events *events);
 void events_begin(struct events *events);
 // Copies the event with its text and log-probabilities.
 enum status events_push(struct events *events, const quern_event *event, struct error *error);
+// Wakes a reader that waits for the events pushed so far.
+void events_announce(struct events *events);
 // Says that no more events will come. The producer must not touch the queue afterwards.
 void events_end(struct events *events);
 

@@ -123,6 +123,11 @@ static enum status on_progress(void *context, struct error *error) {
     return events_push(&session->events, &event, error);
 }
 
+static void on_announce(void *context) {
+    quern_session *session = context;
+    events_announce(&session->events);
+}
+
 static void on_finish(void *context) {
     quern_session *session = context;
     struct job *job = &session->job;
@@ -135,6 +140,7 @@ static void on_finish(void *context) {
 
 static void submit(quern_session *session, struct job_hooks hooks) {
     hooks.context = session;
+    hooks.announce = on_announce;
     hooks.finish = on_finish;
     session->job.hooks = hooks;
     session->job.cancelled = &session->cancelled;

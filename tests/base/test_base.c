@@ -2,8 +2,11 @@
 #include "base/json.h"
 #include "base/numbers.h"
 #include "base/pool.h"
+#include "base/system.h"
 #include "support/check.h"
 #include "support/scratch.h"
+
+#include <time.h>
 
 static void messages_are_one_line_of_utf8(void **state) {
     (void)state;
@@ -108,6 +111,24 @@ static void pool_runs_each_task_once(void **state) {
     pool_close(pool);
 }
 
+// The hints are long past, about to come, and so far off that threads must be woken before them.
+static void pool_runs_whenever_it_expects_to(void **state) {
+    (void)state;
+    static const double offsets[] = {-1, 0, 0.001, 3600};
+    struct error error;
+    struct pool *pool;
+    ASSERT_OK(pool_open(3, &pool, &error));
+    int visits[8] = {0};
+    for (size_t i = 0; i < COUNT_OF(offsets); i++) {
+        pool_expect(pool, system_seconds() + offsets[i]);
+        nanosleep(&(struct timespec){.tv_nsec = 2000000}, NULL);
+        pool_run(pool, COUNT_OF(visits), count_visit, visits);
+    }
+    for (size_t i = 0; i < COUNT_OF(visits); i++)
+        assert_int_equal(visits[i], COUNT_OF(offsets));
+    pool_close(pool);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(messages_are_one_line_of_utf8),
@@ -116,6 +137,7 @@ int main(void) {
         cmocka_unit_test(bad_files_are_named),
         cmocka_unit_test(json_must_be_one_whole_document),
         cmocka_unit_test(pool_runs_each_task_once),
+        cmocka_unit_test(pool_runs_whenever_it_expects_to),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

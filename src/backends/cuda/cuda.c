@@ -226,11 +226,11 @@ enum status cuda_open_code(const struct backend_options *options,
                                             .name = "cuda",
                                             .revision = 2,
                                             .card = options->card,
-                                            .repeatable_rows = FEW_ROWS,
                                             .preferred_rows = PREFERRED_ROWS},
                                 .pool = options->pool};
     TRY(choose_arithmetic(&cuda, error));
     TRY(open_gpu(&cuda, profile, error));
+    cuda.backend.repeatable_rows = cuda.gpu.warpgroups ? NARROW_ROWS : FEW_ROWS;
     TRY(cuda_check(cudaStreamCreateWithFlags(&cuda.uploads, cudaStreamNonBlocking), "make a stream",
                    error));
     struct cuda_backend *opened = malloc(sizeof *opened);

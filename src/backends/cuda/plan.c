@@ -17,7 +17,7 @@ static const int fused_ops[CLASS_COUNT] = {
 
 enum {
     SCORES_SIZE = sizeof(float) * 2 * 2 * WARP_EXPERT_LIMIT, // two terms of input and of weights
-    TICKETS_SIZE = sizeof(int32_t) * FEW_ROWS * MIXER_KEY_HEAD_LIMIT
+    TICKETS_SIZE = sizeof(int32_t) * NARROW_ROWS * MIXER_KEY_HEAD_LIMIT
 };
 
 enum status cuda_supports(const struct backend *backend, const struct program *program,
@@ -72,8 +72,7 @@ static bool has_floats(const struct value_use *use) {
 }
 
 size_t cuda_operand_size(int rows, int width) {
-    return sizeof(uint16_t) * (rows > FEW_ROWS ? ROUND_UP(rows, WIDE_ROWS) : rows) *
-           cuda_padded(width);
+    return sizeof(uint16_t) * (rows > 1 ? ROUND_UP(rows, WIDE_ROWS) : rows) * cuda_padded(width);
 }
 
 // 0 if the value's set never has that many.
@@ -136,18 +135,25 @@ static enum status place_values(struct plan *plan, struct error *error) {
 
 // Dry runs, which walk the largest step of each kind and launch nothing
 
-static struct step_shape largest_shape(const struct plan *plan, int rows) {
-    return (struct step_shape){.base = gpu_largest_shape(&plan->base, rows),
+// The rows at which kernels change. The last kind is the largest step that decodes, and those
+// before it are prompts. Temporaries grow with the rows, so only some kinds need measuring.
+enum { KIND_COUNT = 8, FIRST_MEASURED = 3 };
+
+static struct step_shape largest_shape(const struct plan *plan, int kind) {
+    const int *limits = plan->base.limits.rows, repeatable = plan->cuda->backend.repeatable_rows;
+    const int rows[KIND_COUNT] = {
+        2, 16, 32, 1, FEW_ROWS, repeatable, limits[ROWS_ALL], MIN(limits[ROWS_OUTPUT], repeatable)};
+    return (struct step_shape){.base = gpu_largest_shape(&plan->base, rows[kind]),
                                .context = plan->base.limits.context,
                                .draws = true,
-                               .guesses = true};
+                               .guesses = true,
+                               .repeatable = kind == KIND_COUNT - 1};
 }
 
 static size_t measure_temporaries(const struct plan *plan) {
-    const int rows[] = {1, FEW_ROWS, plan->base.limits.rows[ROWS_ALL]};
     size_t size = 0;
-    for (size_t i = 0; i < COUNT_OF(rows); i++) {
-        struct step_shape shape = largest_shape(plan, rows[i]);
+    for (int kind = FIRST_MEASURED; kind < KIND_COUNT; kind++) {
+        struct step_shape shape = largest_shape(plan, kind);
         struct launcher launcher = {.gpu = &plan->cuda->gpu, .dry_run = true};
         size_t needed = cuda_record(plan, &shape, NULL, &launcher);
         size = MAX(size, needed);
@@ -158,10 +164,9 @@ static size_t measure_temporaries(const struct plan *plan) {
 // The driver would load each kernel at its first launch, which stalls a reply. These steps also
 // have the largest launch of each kernel, so any that does not fit the GPU is refused here.
 static enum status preload_kernels(const struct plan *plan, struct error *error) {
-    const int rows[] = {1, 2, FEW_ROWS, plan->base.limits.rows[ROWS_ALL]};
     struct launcher launcher = {.gpu = &plan->cuda->gpu, .dry_run = true, .preloads = true};
-    for (size_t i = 0; i < COUNT_OF(rows); i++) {
-        struct step_shape shape = largest_shape(plan, rows[i]);
+    for (int kind = 0; kind < KIND_COUNT; kind++) {
+        struct step_shape shape = largest_shape(plan, kind);
         cuda_record(plan, &shape, NULL, &launcher);
         if (launcher.exceeded) {
             const struct op *op = &plan->base.program->ops[launcher.exceeding_op];

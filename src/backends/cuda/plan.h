@@ -10,9 +10,13 @@ struct step_shape {
     struct gpu_shape base;
     int context;     // a bucket; no row sees a position at or above it
     int guesses;     // experts are prefetched (miss_handler.h)
-    int decode_only; // few rows, and no sequence has more than one
     int draws;       // whether any output row wants one
+    int repeatable;  // every row gets the bits that it would get alone
+    int decode_only; // so it does, and no sequence has more than one row
 };
+
+// Up to this many rows, Hopper's products give a row the same bits in any batch.
+enum { NARROW_ROWS = 256 };
 
 // A value is kept as floats, as the bf16 operand of products, or as both.
 struct value_use {

@@ -27,7 +27,7 @@ void *recorder_reserve(struct recorder *recorder, size_t size) {
 }
 
 bool recorder_tiled(const struct recorder *recorder, int rows) {
-    return rows > FEW_ROWS && recorder->launcher->gpu->warpgroups;
+    return rows > 1 && recorder->launcher->gpu->warpgroups;
 }
 
 // Chains of norms
@@ -83,7 +83,8 @@ void recorder_flush(struct recorder *recorder) {
         struct chain_job chain = take_chain(recorder, recorder->op - 1);
         // The next product must not start while the previous one runs, or its blocks would be
         // spread unevenly over the SMs.
-        launcher->fence |= chain.rows > 1 && chain.rows <= FEW_ROWS;
+        launcher->fence |=
+            chain.rows > 1 && chain.rows <= recorder->plan->cuda->backend.repeatable_rows;
         cuda_launch_chain(launcher, &chain);
     }
     if (recorder->merge.rows)

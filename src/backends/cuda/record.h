@@ -60,8 +60,13 @@ uint16_t *recorder_operand(const struct recorder *recorder, int value);
 const float *recorder_vector(const struct recorder *recorder, int constant);
 // Device memory that lasts for the current op.
 void *recorder_reserve(struct recorder *recorder, size_t size);
-// Whether operands of this many rows are for the wide kernel.
+// Whether operands of this many rows are for the kernels on wgmma.
 bool recorder_tiled(const struct recorder *recorder, int rows);
+
+// Whether the op's rows must get the bits that each would get alone.
+static inline bool recorder_repeats(const struct recorder *recorder) {
+    return recorder->rows <= FEW_ROWS || recorder->shape->repeatable;
+}
 
 // Launches the deferred work.
 void recorder_flush(struct recorder *recorder);

@@ -66,7 +66,7 @@ static void attend_in_splits(struct recorder *recorder, const struct op *op,
     splits->heads = op->attend.heads;
     splits->tile_shift = cuda_attend_tile_shift(gpu, cache);
     splits->limit = MIN(MAX(2 * gpu->sm_count / blocks, 1), SPLIT_LIMIT);
-    if (job->rows > FEW_ROWS) // they fill it anyway
+    if (!recorder_repeats(recorder)) // so many rows fill it anyway
         splits->limit = 1;
     // Besides its window, a row may see the later rows of its batch.
     int visible = cache->window + (job->decode_only ? 0 : recorder->shape->base.rows[ROWS_ALL] - 1);
@@ -104,7 +104,7 @@ static void attend_in_spans(struct recorder *recorder, const struct op *op, stru
 int cuda_record_attend(struct recorder *recorder, const struct op *op) {
     recorder_flush(recorder);
     struct attend_job job = describe_attention(recorder, op);
-    if (job.rows <= FEW_ROWS)
+    if (recorder_repeats(recorder))
         attend_in_splits(recorder, op, &job);
     else
         attend_in_spans(recorder, op, job);
@@ -117,8 +117,8 @@ int cuda_record_sparse_attend(struct recorder *recorder, const struct op *op) {
     recorder_flush(recorder);
     struct attend_job job = describe_attention(recorder, op);
     int budget = gpu_sparse_budget(recorder->program, &op->sparse);
-    bool dense = job.rows > FEW_ROWS && recorder->shape->context <= budget;
-    if (dense || (job.rows > FEW_ROWS && recorder->launcher->dry_run))
+    bool dense = !recorder_repeats(recorder) && recorder->shape->context <= budget;
+    if (dense || (!recorder_repeats(recorder) && recorder->launcher->dry_run))
         attend_in_spans(recorder, op, job);
     if (dense)
         return 1;

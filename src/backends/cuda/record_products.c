@@ -10,7 +10,14 @@
 #include <assert.h>
 #include <string.h>
 
-enum kernel { KERNEL_SINGLE, KERNEL_BATCH, KERNEL_WIDE, KERNEL_INT8, KERNEL_INTEGER };
+enum kernel {
+    KERNEL_SINGLE,
+    KERNEL_BATCH,
+    KERNEL_NARROW,
+    KERNEL_WIDE,
+    KERNEL_INT8,
+    KERNEL_INTEGER
+};
 
 // A product that is being put together. Only the single kernel uses more than `job.product`.
 struct product {
@@ -19,7 +26,12 @@ struct product {
     struct format up_format;
     const float *floats; // the input of the int8 kernel, if there is no operand
     int columns;
+    int skipped_rows; // of a tiled operand
 };
+
+static bool reads_tiled(enum kernel kernel) {
+    return kernel == KERNEL_NARROW || kernel == KERNEL_WIDE;
+}
 
 static bool is_quantised(const struct matrix *matrix) {
     return encoding_layout(matrix->encoding).bits;
@@ -31,8 +43,13 @@ static enum kernel choose_kernel(const struct recorder *recorder, int columns, b
         cuda_single_fits(recorder->launcher->gpu, cuda_padded(columns) / TILE_COLUMNS))
         return KERNEL_SINGLE;
     if (recorder_tiled(recorder, recorder->rows))
-        return KERNEL_WIDE;
+        return recorder->rows <= NARROW_ROWS ? KERNEL_NARROW : KERNEL_WIDE;
     return rounds && recorder->rows > FEW_ROWS ? KERNEL_INT8 : KERNEL_BATCH;
+}
+
+// Of the narrow kernel's patches.
+static int patch_rows(int rows) {
+    return gpu_bucket(rows, 8, 64);
 }
 
 static bool same_format(struct format a, struct format b) {
@@ -102,12 +119,18 @@ static void launch_int8(struct recorder *recorder, const struct product *product
 static void launch_kernel(struct recorder *recorder, struct product product, int slices) {
     struct product_job *job = &product.job.product;
     job->strip_stride = job->format.terms * strip_bytes(&job->format, job->tiles);
+    // A step's dense products share one kernel, since another would be cold in the instruction
+    // cache.
+    if (product.kernel == KERNEL_NARROW && !job->slots)
+        job->group_rows = patch_rows(recorder->rows);
     if (product.kernel == KERNEL_SINGLE)
         cuda_launch_single(recorder->launcher, &product.job);
     else if (product.kernel == KERNEL_BATCH)
         cuda_launch_batch(recorder->launcher, job);
     else if (product.kernel == KERNEL_INTEGER)
         cuda_launch_integer(recorder->launcher, &product.job);
+    else if (product.kernel == KERNEL_NARROW)
+        cuda_launch_narrow(recorder->launcher, job, product.skipped_rows);
     else if (product.kernel == KERNEL_WIDE)
         cuda_launch_wide(
             recorder->launcher, job,
@@ -116,9 +139,11 @@ static void launch_kernel(struct recorder *recorder, struct product product, int
         launch_int8(recorder, &product, slices);
 }
 
-// Whether the kernels for several rows can write the result themselves, with no finish kernel.
-static bool has_common_epilogue(const struct product_job *job) {
+// Whether the kernel can write the result itself, with no finish kernel.
+static bool has_epilogue(enum kernel kernel, const struct product_job *job) {
     const struct product_part *part = job->parts;
+    if (kernel == KERNEL_SINGLE || kernel == KERNEL_NARROW)
+        return kernel == KERNEL_SINGLE || part->width % 2 == 0;
     if (job->gated)
         return !part->out && !job->addend;
     return !part->operand && part->width % 2 == 0 && job->activation == ACTIVATE_NONE &&
@@ -153,7 +178,7 @@ static void launch_product(struct recorder *recorder, const struct product *prod
     struct finish_job finish = {.product = *job,
                                 .route = product->job.route,
                                 .slices = 1,
-                                .tiled = product->kernel == KERNEL_WIDE};
+                                .tiled = reads_tiled(product->kernel)};
     if (product->kernel == KERNEL_BATCH && recorder->rows <= FEW_ROWS)
         finish.slices = cuda_batch_slices(recorder->launcher->gpu, job);
     if (product->kernel == KERNEL_INT8) {
@@ -168,8 +193,7 @@ static void launch_product(struct recorder *recorder, const struct product *prod
         launch_kernel(recorder, (struct product){KERNEL_BATCH, .job.product = finish.product}, 1);
         return;
     }
-    if (!mixed && finish.slices == 1 &&
-        (product->kernel == KERNEL_SINGLE || has_common_epilogue(job))) {
+    if (!mixed && finish.slices == 1 && has_epilogue(product->kernel, job)) {
         launch_kernel(recorder, *product, 1);
         return;
     }
@@ -188,7 +212,7 @@ static const uint16_t *convert_input(struct recorder *recorder, const struct op 
         return NULL;
     job.width = recorder->program->values[op->in].width;
     job.operand = recorder_reserve(recorder, cuda_operand_size(job.rows, job.width));
-    job.tiled = product->kernel == KERNEL_WIDE;
+    job.tiled = reads_tiled(product->kernel);
     cuda_launch_convert(recorder->launcher, &job);
     return job.operand;
 }
@@ -300,7 +324,7 @@ int cuda_record_route(struct recorder *recorder, const struct op *op) {
     product.job.product.strips = part->strips *= terms;
     product.job.product.format.terms = product.up_format.terms = 1;
     product.job.split = true;
-    if (product.kernel == KERNEL_WIDE)
+    if (reads_tiled(product.kernel))
         product.job.product.in = recorder_wide_input(recorder, true);
     else if (!fuse_or_flush(recorder, &product, 1))
         product.job.product.in = convert_input(recorder, op, &product,
@@ -354,9 +378,12 @@ void cuda_record_scores(struct recorder *recorder, const struct op_route *route,
     launch_product(recorder, &product);
 }
 
-static int choose_group_rows(const struct recorder *recorder, enum kernel kernel) {
+// `usual` is how many rows a matrix has, but for the few that have far more than the mean.
+static int choose_group_rows(const struct recorder *recorder, enum kernel kernel, int usual) {
+    if (kernel == KERNEL_NARROW)
+        return patch_rows(usual);
     if (kernel == KERNEL_BATCH)
-        return recorder->rows > FEW_ROWS ? 32 : 8;
+        return recorder_repeats(recorder) ? 8 : 32;
     return kernel == KERNEL_SINGLE ? 1 : WIDE_ROWS;
 }
 
@@ -365,7 +392,7 @@ int cuda_record_head_linear(struct recorder *recorder, const struct op *op) {
     int heads = op->head_linear.heads, columns = head.source.columns;
     head.source.rows /= heads;
     enum kernel kernel = choose_kernel(recorder, columns, false);
-    int group_rows = choose_group_rows(recorder, kernel);
+    int group_rows = choose_group_rows(recorder, kernel, recorder->rows);
     int head_rows = ROUND_UP(recorder->rows, group_rows), rows = heads * head_rows;
     struct product product = start_product(recorder, kernel, &head, rows);
     struct product_job *job = &product.job.product;
@@ -384,7 +411,7 @@ int cuda_record_head_linear(struct recorder *recorder, const struct op *op) {
                              .columns = columns,
                              .outputs = head.source.rows,
                              .passed = op->head_linear.passed,
-                             .tiled = kernel == KERNEL_WIDE};
+                             .tiled = reads_tiled(kernel)};
     sort.results = temporary_sums(recorder, part, rows);
     job->in = sort.operand = recorder_reserve(recorder, cuda_operand_size(rows, columns));
     job->slots = sort.slots = recorder_reserve(recorder, sizeof *sort.slots * heads);
@@ -404,7 +431,8 @@ static const int32_t *group_choices(struct recorder *recorder, const struct op *
     struct product_job *job = &product->job.product;
     int experts = recorder->program->expert_sets[op->experts.set].count;
     int choices = recorder->rows * used;
-    job->group_rows = choose_group_rows(recorder, product->kernel);
+    job->group_rows =
+        choose_group_rows(recorder, product->kernel, MIN(2 * choices / experts, recorder->rows));
     int groups = MIN(choices, experts + choices / job->group_rows);
     job->rows = groups * job->group_rows;
     struct group_job sort = {.route = recorder_floats(recorder, op->experts.route),
@@ -432,6 +460,8 @@ static void launch_wave(struct recorder *recorder, const struct product products
         job->rows = wave.rows;
         if (i == 1)
             job->parts[0].out += (size_t)wave.first_row * job->parts[0].width >> job->rounds_out;
+        else if (product.kernel == KERNEL_NARROW)
+            product.skipped_rows = wave.first_row;
         else if (job->groups && job->in && !job->gathers)
             job->in += (size_t)wave.first_row * job->tiles * TILE_COLUMNS;
         if (job->sources)
@@ -439,7 +469,7 @@ static void launch_wave(struct recorder *recorder, const struct product products
         product.job.route += job->groups ? 0 : wave.first_row;
         product.job.route_ready = recorder->launcher->count > recorder->route_launch;
         // With this fence, the second product may prefetch its experts before its PDL wait.
-        if (product.kernel == KERNEL_BATCH) {
+        if (product.kernel == KERNEL_BATCH || product.kernel == KERNEL_NARROW) {
             recorder->launcher->fence |= i == 0;
             job->groups_ready = i == 1;
         }
@@ -475,6 +505,10 @@ int cuda_record_experts(struct recorder *recorder, const struct op *op) {
         rounds &= is_quantised(&parts[part]);
     enum kernel kernel =
         choose_kernel(recorder, MAX(parts[EXPERT_GATE].source.columns, inner), rounds);
+    // Experts in integers must stay so in every step that decodes, and their rows are not tiled.
+    bool in_integers = cuda_has_integer_experts(recorder->plan->cuda, set);
+    if (in_integers && kernel == KERNEL_NARROW && recorder_repeats(recorder))
+        kernel = KERNEL_BATCH;
 
     struct product first = start_product(recorder, kernel, &parts[EXPERT_GATE], used);
     struct product_job *job = &first.job.product;
@@ -485,8 +519,7 @@ int cuda_record_experts(struct recorder *recorder, const struct op *op) {
             ->bias = recorder_vector(recorder, op->experts.up_bias);
     job->activation = op->experts.activation;
     first.job.shares_input = true;
-    bool integer = (kernel == KERNEL_SINGLE || kernel == KERNEL_BATCH) &&
-                   cuda_has_integer_experts(recorder->plan->cuda, set);
+    bool integer = (kernel == KERNEL_SINGLE || kernel == KERNEL_BATCH) && in_integers;
     bool fetches = miss_handler_serves(recorder->plan, recorder->shape);
     if (recorder->choose.rows && (fetches || integer || kernel != KERNEL_SINGLE ||
                                   !same_format(job->format, first.up_format)))

@@ -101,7 +101,7 @@ int cuda_record_causal_conv(struct recorder *recorder, const struct op *op) {
     const struct plan *plan = recorder->plan;
     recorder_flush(recorder);
     struct causal_conv_job job = describe_conv(recorder, op);
-    if (recorder->rows > FEW_ROWS || !starts_mixer(recorder, op)) {
+    if (!recorder_repeats(recorder) || !starts_mixer(recorder, op)) {
         cuda_launch_causal_conv(recorder->launcher, &job);
         return 1;
     }
@@ -116,7 +116,7 @@ int cuda_record_causal_conv(struct recorder *recorder, const struct op *op) {
 int cuda_record_scan(struct recorder *recorder, const struct op *op) {
     recorder_flush(recorder);
     struct chunked_scan_job job = {describe_scan(recorder, op), .rows = recorder->rows};
-    if (job.rows <= FEW_ROWS || !recorder->launcher->gpu->bf16 || op->scan.value_column % 4) {
+    if (recorder_repeats(recorder) || !recorder->launcher->gpu->bf16 || op->scan.value_column % 4) {
         cuda_launch_scan(recorder->launcher, &job.scan);
         return 1;
     }
@@ -151,7 +151,7 @@ int cuda_record_row_gate(struct recorder *recorder, const struct op *op) {
                                .rows = recorder->rows,
                                .width = width_of(recorder, op->in),
                                .gate_width = width_of(recorder, op->row_gate.gate)};
-    if (job.rows <= FEW_ROWS && gates_shared_expert(recorder, op))
+    if (recorder_repeats(recorder) && gates_shared_expert(recorder, op))
         recorder->gate = job;
     else
         cuda_launch_row_gate(recorder->launcher, &job);

@@ -13,14 +13,19 @@ enum { DECODE_USES_WITHOUT_GRAPH = 1, USES_WITHOUT_GRAPH = 3 };
 
 static struct step_shape find_shape(const struct plan *plan, const struct batch *batch) {
     struct step_shape shape = {.base = gpu_find_shape(&plan->base, batch),
-                               .decode_only = batch->rows[ROWS_ALL] <= FEW_ROWS,
                                .draws = batch->draws && plan->pinned};
-    int context = 0;
+    int context = 0, longest = 0;
     for (int row = 0; row < batch->rows[ROWS_ALL]; row++)
         context = MAX(context, batch->last_visible[row] + 1);
     shape.context = gpu_bucket(context, LEAST_CONTEXT, plan->base.limits.context);
     for (int s = 0; s < batch->sequence_count; s++)
-        shape.decode_only &= batch->sequences[s].row_count <= 1;
+        longest = MAX(longest, batch->sequences[s].row_count);
+    // Many rows are worth the slower kernels only if they decode, and then all are outputs.
+    int rows = batch->rows[ROWS_ALL];
+    shape.repeatable =
+        rows <= FEW_ROWS || (rows <= plan->cuda->backend.repeatable_rows &&
+                             rows == batch->rows[ROWS_OUTPUT] && longest <= FEW_ROWS);
+    shape.decode_only = shape.repeatable && longest <= 1;
     shape.guesses = miss_handler_serves(plan, &shape) && miss_handler_guesses(plan->misses);
     return shape;
 }

@@ -1,6 +1,7 @@
 #include "runtime/execute/lookups.h"
 
 #include "base/numbers.h"
+#include "base/system.h"
 
 // Beside a GPU the pool's threads are asleep, and waking them takes as long as this many rows.
 enum { FEW_LOOKUPS = 8 };
@@ -128,14 +129,18 @@ static enum status run_task(void *context, int task, int thread, struct error *e
     return STATUS_OK;
 }
 
-enum status lookups_fill(const struct lookups *lookups, struct backend *backend, struct plan *plan,
+enum status lookups_fill(struct lookups *lookups, struct backend *backend, struct plan *plan,
                          const struct batch *batch, const int32_t *const *tokens,
                          struct error *error) {
     struct filling filling = {lookups, batch, tokens, backend, plan, 0};
     for (int i = 0; i < lookups->program->lookup_count; i++)
         filling.count += count_reads(&filling, &lookups->program->lookups[i]);
-    if (filling.count > FEW_LOOKUPS)
+    if (filling.count > FEW_LOOKUPS) {
+        double now = system_seconds();
+        pool_expect(lookups->pool, now + (now - lookups->last_time)); // steps take about as long
+        lookups->last_time = now;
         return pool_try(lookups->pool, 1 + filling.count, run_task, &filling, error);
+    }
     for (int task = 0; task <= filling.count; task++)
         TRY(run_task(&filling, task, 0, error));
     return STATUS_OK;

@@ -11,13 +11,14 @@ struct lookups {
     size_t row_bytes, row_width; // enough for a row of any table
     char *stored;                // [threads][row_bytes]
     float *decoded;              // [threads][row_width]
+    double last_time;            // when the pool last read rows
 };
 
 // False without the memory.
 bool lookups_init(struct lookups *lookups, const struct program *program, struct pool *pool,
                   struct arena *arena);
 // `tokens` has, for each sequence, the `tokens` of its `struct batch_rows`.
-enum status lookups_fill(const struct lookups *lookups, struct backend *backend, struct plan *plan,
+enum status lookups_fill(struct lookups *lookups, struct backend *backend, struct plan *plan,
                          const struct batch *batch, const int32_t *const *tokens,
                          struct error *error);
 

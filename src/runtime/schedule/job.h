@@ -32,6 +32,8 @@ struct job_hooks {
     bool (*logits)(void *context, int position, const float *logits);
     // Called after each step that leaves part of the prompt to compute. Optional.
     enum status (*progress)(void *context, struct error *error);
+    // Called once all jobs have had a step's results: the time to wake a reader. Optional.
+    void (*announce)(void *context);
     // The scheduler's last use of the job.
     void (*finish)(void *context);
 };

@@ -212,6 +212,10 @@ static void run_batch(struct scheduler *scheduler, struct executor *executor) {
         if (job->rows)
             take_results(scheduler, executor, job);
     }
+    // Waking a thread is slow, and one that reads many sessions would otherwise be woken for each.
+    for (struct job *job = scheduler->running; job; job = job->next)
+        if (job->hooks.announce)
+            job->hooks.announce(job->hooks.context);
 }
 
 // A two-way image must be computed in one step. If it is longer than its job's share of a batch, it

@@ -293,7 +293,8 @@ static const char *check_launch(const struct kernel *kernel, const cudaLaunchCon
         return "its threads";
     if (grid.x - 1 >= INT32_MAX || grid.y - 1 >= GRID_SIDE || grid.z - 1 >= GRID_SIDE)
         return "its grid";
-    if (code_number() != 90 && strstr(kernel->name, "wide_kernel"))
+    if (code_number() != 90 &&
+        (strstr(kernel->name, "wide_kernel") || strstr(kernel->name, "narrow_kernel")))
         return "wgmma";
     const char *fault = reaches_its_memory(kernel, job) ? NULL : "memory that is not pinned";
     for (unsigned i = 0; i < config->numAttrs && !fault; i++)

@@ -1,8 +1,9 @@
 // The interface between the host code and the kernels: each kernel's parameters (its job), and the
 // function that launches it. Plain C, read by both compilers. docs/gpu.md explains the layouts.
 //
-// A product is a matrix multiplication of weights by rows of activations. Four kernels do it:
-// `single` (GEMV) for one row, `batch` (mma) for a few, and `wide` (wgmma) or `int8` for many.
+// A product is a matrix multiplication of weights by rows of activations. Five kernels do it:
+// `single` (GEMV) for one row, `narrow` (wgmma) or `batch` (mma) for a few, and `wide` (wgmma) or
+// `int8` for many.
 #ifndef QUERN_BACKENDS_CUDA_KERNELS_JOBS_H
 #define QUERN_BACKENDS_CUDA_KERNELS_JOBS_H
 
@@ -161,7 +162,7 @@ SHARED_CODE int slice_start(int tiles, int slice) {
 }
 
 // An operand is the bf16 input of a product, with its columns padded by zeros to whole tiles. It is
-// row-major, or `tiled` for the wide kernel in blocks of this many rows.
+// row-major, or `tiled` for wgmma in blocks of this many rows.
 enum { WIDE_ROWS = 128 };
 
 // The start of a step
@@ -661,6 +662,8 @@ bool cuda_batch_clusters(const struct gpu *gpu, const struct product_job *job);
 // These two need an even width. Unless `clustered` they write floats, with bias and addend; or if
 // gated only an operand, with no addend.
 void cuda_launch_batch(struct launcher *launcher, const struct product_job *job);
+// Needs an even width, and writes any epilogue. The rows start `skipped_rows` into the operand.
+void cuda_launch_narrow(struct launcher *launcher, const struct product_job *job, int skipped_rows);
 // `counter` is zero on the device before and after.
 void cuda_launch_wide(struct launcher *launcher, const struct product_job *job, uint32_t *counter);
 size_t cuda_int8_size(int rows, int tiles);

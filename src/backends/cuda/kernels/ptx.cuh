@@ -396,6 +396,14 @@ DEVICE void cluster_store(uint32_t address, float4 values) {
                  : "memory");
 }
 
+// The same, but it counts its bytes towards a barrier of the block that it writes to.
+DEVICE void cluster_send(uint32_t address, float4 values, uint32_t barrier) {
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], "
+                 "{%1, %2, %3, %4}, [%5];" ::"r"(address),
+                 "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w), "r"(barrier)
+                 : "memory");
+}
+
 #endif
 #if HAS_WARPGROUPS
 

@@ -352,7 +352,8 @@ DEVICE void write_normalised(const gated_norm_job &job, const mixer_memory &shar
     if (job.out && column < job.span)
         job.out[at] = result;
     if (job.operand && column < job.span)
-        job.operand[at] = (uint16_t)pack_bf16(result, 0);
+        job.operand[job.tiled ? operand_index(row, at - row * job.width, job.width, true) : at] =
+            (uint16_t)pack_bf16(result, 0);
 }
 
 // A block takes one head of one sequence. A step of one row waits for every instruction here, so
