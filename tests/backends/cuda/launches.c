@@ -80,18 +80,19 @@ static enum status take_streamed_step(struct backend *backend, const struct prog
     struct bindings bindings = {
         .matrices = nowhere,
         .feed = &(struct expert_feed){.locate = locate, .place = place, .reserve = reserve}};
-    struct plan *plan;
-    TRY(backend->functions->plan(backend, program, &(struct plan_limits){{1, 1}, 1, CONTEXT},
-                                 &bindings, &plan, error));
-    // Experts that are too wide for a miss handler come in waves, which this feed lacks.
     bool *integer = &((struct cuda_backend *)backend)->integer_experts;
     enum status status = STATUS_OK;
-    for (int i = 0; plan->misses && i < 2 && status == STATUS_OK; i++) {
-        *integer = i;
-        status = take_step(backend, plan, text_steps[0], NULL, error);
+    for (int i = 0; i < 2 && status == STATUS_OK; i++) {
+        *integer = i; // before the plan, whose temporaries depend on it
+        struct plan *plan = NULL;
+        status = backend->functions->plan(
+            backend, program, &(struct plan_limits){{1, 1}, 1, CONTEXT}, &bindings, &plan, error);
+        // Experts that are too wide for a miss handler come in waves, which this feed lacks.
+        if (status == STATUS_OK && plan->misses)
+            status = take_step(backend, plan, text_steps[0], NULL, error);
+        backend->functions->free_plan(plan);
     }
     *integer = false;
-    backend->functions->free_plan(plan);
     return status;
 }
 
