@@ -82,6 +82,12 @@ def drop_from_page_cache(path: Path) -> None:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def warm_page_cache(path: Path) -> None:
+    with path.open("rb") as file:
+        while file.read(1 << 24):
+            pass
+
+
 def time_quern(quern: Path, file: Path, works: tuple[Work, ...], column: str) -> Rates:
     """`column` is a device, or a profile of `cuda`."""
     device, profile = ("cuda", column) if column in PROFILES else (column, "")
@@ -98,6 +104,8 @@ def time_quern(quern: Path, file: Path, works: tuple[Work, ...], column: str) ->
             QUERN_CUDA=profile,
         )
         result = json.loads(output)
+        if work.cold:
+            warm_page_cache(file)
         if work.cold and result["disk_read_bytes"] < file.stat().st_size / 4:
             print(f"{file} stayed in memory; give --scratch a folder on a disk", file=sys.stderr)
             continue

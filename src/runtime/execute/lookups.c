@@ -116,13 +116,17 @@ static enum status fill_row(const struct filling *filling, int index, int thread
     return STATUS_OK;
 }
 
-// The first task asks for all the rows, so that the disk fetches together those that the page cache
+enum { REQUESTS_PER_TASK = 128 };
+
+// The first tasks ask for all the rows, so that the disk fetches together those that the page cache
 // lacks. The others read one each.
 static enum status run_task(void *context, int task, int thread, struct error *error) {
     const struct filling *filling = context;
-    if (task)
-        return fill_row(filling, task - 1, thread, error);
-    for (int index = 0; index < filling->count; index++) {
+    int requesters = DIVIDE_UP(filling->count, REQUESTS_PER_TASK);
+    if (task >= requesters)
+        return fill_row(filling, task - requesters, thread, error);
+    int end = MIN((task + 1) * REQUESTS_PER_TASK, filling->count);
+    for (int index = task * REQUESTS_PER_TASK; index < end; index++) {
         struct table_read read = find_read(filling, index);
         tensor_prefetch_row(read.table, read.row);
     }
@@ -135,13 +139,14 @@ enum status lookups_fill(struct lookups *lookups, struct backend *backend, struc
     struct filling filling = {lookups, batch, tokens, backend, plan, 0};
     for (int i = 0; i < lookups->program->lookup_count; i++)
         filling.count += count_reads(&filling, &lookups->program->lookups[i]);
+    int tasks = DIVIDE_UP(filling.count, REQUESTS_PER_TASK) + filling.count;
     if (filling.count > FEW_LOOKUPS) {
         double now = system_seconds();
         pool_expect(lookups->pool, now + (now - lookups->last_time)); // steps take about as long
         lookups->last_time = now;
-        return pool_try(lookups->pool, 1 + filling.count, run_task, &filling, error);
+        return pool_try(lookups->pool, tasks, run_task, &filling, error);
     }
-    for (int task = 0; task <= filling.count; task++)
+    for (int task = 0; task < tasks; task++)
         TRY(run_task(&filling, task, 0, error));
     return STATUS_OK;
 }
