@@ -89,7 +89,9 @@ struct products *products_lay_out(const struct plan *plan, struct bump *bump) {
     layout.jobs = bump_take(bump, chunks * FUSED, sizeof *layout.jobs);
     layout.roundings = bump_take(bump, rows, sizeof *layout.roundings);
     layout.blocks = bump_take(bump, rows * DIVIDE_UP(columns, BLOCK) + PANEL, BLOCK_BYTES);
-    layout.sum_panels = (int)MIN(SUM_PANELS, MAX(FEW_SUM_PANELS, rows * SUM_PANELS / CHUNK));
+    // A narrow model has few panels too, but a share is at least STREAMS of them.
+    size_t tokens = MIN(rows, CHUNK), least = MAX(FEW_SUM_PANELS, tokens * STREAMS);
+    layout.sum_panels = (int)MAX(least, MIN(tokens * SUM_PANELS / CHUNK, 4 * (size_t)columns));
     layout.sums =
         bump_take(bump, (size_t)plan->threads * 2 * layout.sum_panels * PANEL, sizeof(float));
     layout.next_panel = bump_take(bump, 1, sizeof *layout.next_panel);

@@ -101,7 +101,7 @@ static int add_norm(struct rig *rig, int in, int width) {
     return rig_op(rig, (struct op){OP_NORM, .in = in, .norm = norm});
 }
 
-// As in Gemma, the router and the experts each have a norm of their own, which a back end may fuse
+// The router and the experts each have a norm of their own, which a back end may fuse
 // with the rounding of their inputs. So both of an expert's products round theirs.
 static void experts_behind_norms(struct trial *trial) {
     enum { WIDTH = 320, COUNT = 7 };

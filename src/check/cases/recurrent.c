@@ -82,7 +82,7 @@ static int add_norm(struct rig *rig, int x, struct op_gated_norm norm) {
     return rig_op(rig, (struct op){OP_GATED_NORM, .in = x, .gated_norm = norm});
 }
 
-// A Qwen3.5 layer between its products, which a back end may fuse for a few rows.
+// A delta-rule layer between its products, which a back end may fuse for a few rows.
 int case_add_mixer(struct rig *rig, int x, int gates, struct op_scan scan) {
     int values = scan.heads * scan.value_size;
     struct op_causal_conv conv = {.first_column = 1,
@@ -180,7 +180,7 @@ static void ungated_experts(struct trial *trial) {
     compare_steps(trial, INT8_BOUND, "ungated experts");
 }
 
-// As in Qwen3.5, a gated dense branch lies between a route and its experts.
+// A gated dense branch lies between a route and its experts.
 static void experts_with_a_shared_one(struct trial *trial) {
     struct rig *rig = trial_begin(trial, 9);
     int x = rig_input(rig, ROWS_ALL, 320);

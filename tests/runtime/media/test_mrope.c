@@ -99,7 +99,7 @@ static void preempted_requests_keep_their_positions(void **state) {
     for (size_t i = 0; i < COUNT_OF(models); i++) {
         struct scratch scratch;
         scratch_open(&scratch);
-        quern_engine *engine = client_smallest_engine(client_model(&scratch, models[i]), 4096, 32);
+        quern_engine *engine = client_smallest_engine(client_model(&scratch, models[i]), 4608, 32);
         // They share a prompt, since a second picture would wait until its tower had room.
         static struct question question;
         static struct answer answers[STREAMS];

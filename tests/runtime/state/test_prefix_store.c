@@ -139,8 +139,16 @@ static void the_folder_stays_inside_its_limit(void **state) {
     scratch_close(&setting.scratch);
 }
 
-// The fixture was written in format 1 and is never rewritten. Whoever changes a name or the header
-// must go on reading it.
+static enum status open_unrevised(const struct backend_options *options, struct backend **backend,
+                                  struct error *error) {
+    TRY(cpu_open(options, backend, error));
+    (*backend)->revision = 0;
+    return STATUS_OK;
+}
+
+// The fixture was written in format 1, by revision 0 of the kernels, and is never rewritten.
+// Whoever changes a name or the header must go on reading it. Later revisions compute its pages
+// again.
 static void a_folder_in_the_first_format_still_serves(void **state) {
     (void)state;
     struct scratch scratch;
@@ -151,18 +159,25 @@ static void a_folder_in_the_first_format_still_serves(void **state) {
     globfree(&files);
     int32_t tokens[40];
     client_random_tokens(1, tokens, 40);
-    for (int kv_bits = 8; kv_bits <= 16; kv_bits += 8) {
-        quern_engine *engine =
-            client_engine("tests/fixtures/models/mlx-gemma4-e2b-4bit",
-                          (quern_engine_options){.kv_bits = kv_bits, .cache_dir = scratch.folder});
+    // Its 8-bit pages are not rotated, so they must not be found.
+    static const struct {
+        bool revised;
+        int kv_bits, cached;
+    } cases[] = {{true, 16, 0}, {false, 16, 32}, {false, 8, 0}};
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        struct error error;
+        quern_engine *engine;
+        quern_engine_options options = {sizeof options, .kv_bits = cases[i].kv_bits,
+                                        .cache_dir = scratch.folder};
+        ASSERT_OK(engine_open("tests/fixtures/models/mlx-gemma4-e2b-4bit", &options,
+                              cases[i].revised ? cpu_open : open_unrevised, &engine, &error));
         quern_request request = client_request(engine, tokens, 40, 1);
         request.temperature = 0;
         struct answer warm = client_generate(engine, request);
         request.no_reuse = 1;
         struct answer cold = client_generate(engine, request);
         quern_engine_close(engine);
-        // Its 8-bit pages are not rotated, so they must not be found.
-        assert_int_equal(warm.done.cached_tokens, kv_bits == 16 ? 32 : 0);
+        assert_int_equal(warm.done.cached_tokens, cases[i].cached);
         assert_int_equal(warm.tokens[0], cold.tokens[0]);
         // Later kernels may round differently.
         assert_float_equal(warm.logprobs[0], cold.logprobs[0], 0.03);
@@ -208,14 +223,14 @@ static uint64_t digest_pages(void) {
     return digest.low;
 }
 
-// These are the released pages. If they change, raise the CPU's `revision` before recording the new
-// digests, so that the old pages are no longer found.
+// These are the present revision's pages. If they change, raise the CPU's `revision` before
+// recording the new digests, so that the old pages are no longer found.
 static void pages_change_only_with_their_revision(void **state) {
     (void)state;
     static const struct {
         const char *kernels;
         uint64_t digest;
-    } released[] = {{"portable", 0x80f27106bbac56ac}, {"avx2", 0x761ada3589a4315f}};
+    } released[] = {{"portable", 0xa903903380138ccb}, {"avx2", 0xc4725384063746fc}};
 #ifndef __GLIBC__
     skip(); // sines and cosines differ in their last bit between C libraries
 #endif
