@@ -273,6 +273,7 @@ static struct tensor gathered_tensor(struct rig *rig, struct gathered how) {
 
 static void shared_scales_are_kept_once(void **state) {
     (void)state;
+    vulkan(PLAIN); // any skip comes before anything is allocated
     struct rig rig;
     rig_open(&rig, 7);
     int in = rig_input(&rig, ROWS_ALL, GATHERED_COLUMNS);
