@@ -2,8 +2,9 @@
 """Many clients at once, with hang-ups and bad requests among them.
 
 Every answer must equal, to its log-probabilities, that of the same request alone and uncached.
+With several models, each request names one at random.
 
-    python3 bench/serve_soak.py MODEL --clients 64 --seconds 600 [options of quern serve]
+    python3 bench/serve_soak.py MODEL... --clients 64 --seconds 600 [options of quern serve]
 """
 
 import argparse
@@ -106,34 +107,43 @@ def run_client(
     return counts
 
 
+def peak_memory(server: Server, seconds: float) -> tuple[int, int]:
+    """The most MiB that were resident, and in the KV cache, during the next `seconds`."""
+    end, resident, cache = time.monotonic() + seconds, 0, 0.0
+    while (left := end - time.monotonic()) > 0:
+        time.sleep(min(left, 1))
+        metrics = server.metrics()
+        resident = max(resident, server.resident_bytes())
+        cache = max(cache, metrics["quern_kv_active_bytes"] + metrics["quern_kv_cached_bytes"])
+    return resident >> 20, int(cache) >> 20
+
+
 def soak(server: Server, clients: int, seconds: float, requests: int = 24) -> dict[str, Any]:
-    """Raises at a wrong answer. Returns counts, and memory at each tenth of the run."""
+    """Raises at a wrong answer. Returns counts, and peak memory in each tenth of the run."""
+    names = [model["id"] for model in server.call("/v1/models")[1]["data"]]
     cases = [
         (request, ask(server, request | {"cache_prompt": False}, stream=False))
-        for request in make_requests(requests)
+        for name in names
+        for request in (unnamed | {"model": name} for unnamed in make_requests(requests))
     ]
     deadline = time.monotonic() + seconds
-    resident, cache = [], []
     with ThreadPoolExecutor(clients) as pool:
         runs = [pool.submit(run_client, server, cases, seed, deadline) for seed in range(clients)]
-        for _ in range(10):
-            time.sleep(seconds / 10)
-            resident.append(server.resident_bytes() >> 20)
-            held = server.metric("quern_kv_active_bytes") + server.metric("quern_kv_cached_bytes")
-            cache.append(int(held) >> 20)
+        resident, cache = zip(*(peak_memory(server, seconds / 10) for _ in range(10)), strict=True)
         counts = sum((run.result() for run in runs), Counter[str]())
     wait_for(lambda: server.metric("quern_kv_active_bytes") == 0, "every page to be let go")
-    return {**counts, "resident MiB": resident, "KV cache MiB": cache}
+    loads = int(server.metric("quern_model_loads_total"))
+    return {**counts, "loads": loads, "resident MiB": resident, "KV cache MiB": cache}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
-    parser.add_argument("model")
+    parser.add_argument("models", nargs="+")
     parser.add_argument("--quern", type=Path, default=Path("build/quern"))
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--seconds", type=float, default=600)
     arguments, options = parser.parse_known_args()
-    with Server.of(arguments.quern, arguments.model, "--device", "cpu", *options) as server:
+    with Server.of(arguments.quern, *arguments.models, "--device", "cpu", *options) as server:
         print(json.dumps(soak(server, arguments.clients, arguments.seconds)))
 
 

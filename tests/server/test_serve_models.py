@@ -1,5 +1,6 @@
 """Several models in one server: names, one budget, taking turns, and keep_alive."""
 
+import os
 import re
 import shutil
 import socket
@@ -9,6 +10,7 @@ from datetime import UTC, datetime
 import pytest
 from agents import ollama_client, user
 from serve_process import Server, events, wait_for
+from serve_soak import soak
 
 COMPLETE = "/v1/completions"
 GREEDY = {"prompt": "Hello", "temperature": 0, "ignore_eos": True, "max_tokens": 8}
@@ -56,6 +58,14 @@ def test_models_take_turns_and_answer_as_they_do_alone(quern, folders, serve_all
         assert list(pool.map(lambda name: scores(server, name), names)) == [alone[n] for n in names]
         assert len(loaded(server)) == 2 and server.metric("quern_model_loads_total") > 3
         assert server.metric("vllm:generation_tokens_total") == 8 * len(names)
+
+
+def test_soak_of_models_that_take_turns(serve_all):
+    seconds = float(os.environ.get("QUERN_SOAK_SECONDS", "4"))
+    with serve_all(*ROOM_FOR_TWO) as server:
+        report = soak(server, clients=64, seconds=seconds, requests=8)
+    assert min(report["answers"], report["hang-ups"], report["bad requests"]) > 0
+    assert report["loads"] > 3
 
 
 def test_the_least_recently_used_model_makes_room(serve_all):
