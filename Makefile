@@ -1,4 +1,4 @@
-# Each target installs what it lacks, then drives CMake. docs/testing.md lists the variables.
+# Each target installs what it lacks, then runs CMake. docs/internals/testing.md has the variables.
 
 MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT = Why is the sky blue?

@@ -144,7 +144,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     if arguments.replicas < 1:
         parser.error("--replicas must be at least 1")
     if any(option.split("=")[0] == "--host" for option in options):
-        parser.error("--host is not taken: docs/deployment.md shows how to span machines")
+        parser.error("--host is not taken: docs/guide/deployment.md shows how to span machines")
     return arguments, options
 
 

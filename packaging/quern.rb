@@ -1,5 +1,5 @@
 # A Homebrew formula that builds the latest commit of the checkout in $HOMEBREW_QUERN_SOURCE.
-# docs/install.md has the commands. A tap that publishes it gives `head` a public address.
+# docs/guide/install.md has the commands. A tap that publishes it gives `head` a public address.
 class Quern < Formula
   desc "Local language-model engine, with a command line and a server"
   license "MIT"

@@ -95,7 +95,7 @@ def test_data():
     """The folder of real vocabularies, templates, configs and GGUF files."""
     folder = os.environ.get("QUERN_TEST_DATA")
     if not folder:
-        pytest.skip("QUERN_TEST_DATA names no folder of real files (see docs/testing.md)")
+        pytest.skip("QUERN_TEST_DATA names no folder of real files (see docs/internals/testing.md)")
     if not Path(folder).is_dir():
         pytest.fail(f"QUERN_TEST_DATA is {folder}, which is not a folder", pytrace=False)
     return Path(folder).resolve()
@@ -108,7 +108,7 @@ def published(test_data):
     def read(model, file):
         path = test_data / "configs" / model / file
         if not path.exists():
-            pytest.skip("QUERN_TEST_DATA lacks a published config (see docs/testing.md)")
+            pytest.skip("QUERN_TEST_DATA lacks a published config (see docs/internals/testing.md)")
         return path.read_text()
 
     return read

@@ -58,7 +58,7 @@ def test_help_and_version(quern):
 
 
 def test_the_manual_names_every_option(quern):
-    manual = (Path(__file__).parents[2] / "docs/cli.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/cli.md").read_text()
     lines = [line for name in COMMANDS for line in quern(name, "--help").stdout.splitlines()]
     options = {line.split()[0] for line in lines if line.startswith("  -")}
     assert len(options) > 30

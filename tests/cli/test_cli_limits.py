@@ -1,4 +1,4 @@
-"""The limits of docs/limits.md that files and the command line meet, and what is not supported.
+"""The limits of docs/reference/limits.md on files and the command line, and what is unsupported.
 
 The server's limits are tried in tests/server, and those of images and sound in tests/media.
 """

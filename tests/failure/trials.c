@@ -30,8 +30,8 @@ static long doomed;
 static void *doomed_frames[FRAME_LIMIT];
 static struct chain chains[CHAIN_LIMIT];
 
-// json-c does not check what the first two allocate (see docs/limits.md), and leaks a key when the
-// third fails. AddressSanitizer calls the last as a thread starts.
+// json-c does not check what the first two allocate (see docs/reference/limits.md), and leaks a key
+// when the third fails. AddressSanitizer calls the last as a thread starts.
 static bool is_spared(void *const *frames) {
     static const char *const names[] = {"json_tokener_parse", "json_object_to_json_string",
                                         "lh_table_resize", "pthread_getattr_np"};

@@ -1,4 +1,4 @@
-"""The table of folders in docs/architecture.md, read from there and held against the sources."""
+"""The table of folders in docs/internals/architecture.md, held against the sources."""
 
 import os
 import re
@@ -12,7 +12,7 @@ SOURCES = {".c", ".h", ".cu", ".cuh", ".comp", ".glsl"}
 
 def read_rules():
     """For each folder, all that it may include."""
-    text = (ROOT / "docs" / "architecture.md").read_text()
+    text = (ROOT / "docs" / "internals" / "architecture.md").read_text()
     rows = re.findall(r"^\| `((?:include|src|apps)[^`]*)` \|.*\| ([^|]*) \|$", text, re.M)
     folders = {
         str(path.relative_to(ROOT)): cell

@@ -30,5 +30,6 @@ def test_each_named_field_is_public_and_has_a_flag():
     assert {field: path for field, path in named.items() if field not in flags} == {}
     header = (ROOT / "include" / "quern.h").read_text()
     assert [field for field in flags if not re.search(rf"[ *]{field};", header)] == []
-    manual = "".join((ROOT / "docs" / name).read_text() for name in ("cli.md", "server.md"))
+    pages = ROOT / "docs" / "reference"
+    manual = "".join((pages / name).read_text() for name in ("cli.md", "server.md"))
     assert [flag for flag in flags.values() if f"`{flag}" not in manual] == []

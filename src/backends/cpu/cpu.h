@@ -1,4 +1,5 @@
-// The CPU back end: SIMD kernels, chosen at run time, on a pool of threads. See also docs/cpu.md.
+// The CPU back end: SIMD kernels, chosen at run time, on a pool of threads. See also
+// docs/internals/cpu.md.
 //
 // At load, packing.c rewrites every weight encoding into one layout of 16-row panels, and
 // features.c picks the fastest kernels that the processor has. plan.c then lays out all scratch

@@ -1,5 +1,5 @@
-// The back end for NVIDIA GPUs from sm_75 on. docs/gpu.md describes its layouts and limits, and
-// backends/gpu/gpu.h the host code that it shares with other GPUs.
+// The back end for NVIDIA GPUs from sm_75 on. docs/internals/cuda.md describes its layouts,
+// and backends/gpu/gpu.h the host code that it shares with other GPUs.
 //
 // - cuda.c and memory.c open the GPU and manage memory, and pack.c lays weights out in tiles.
 // - profile.c lets one GPU stand in for a lesser one.

@@ -1,5 +1,5 @@
 // The back end for Apple Silicon: what backends/shader/shader.h needs of an API. It has been
-// emulated, and has never run on a Mac. docs/metal.md describes it.
+// emulated, and has never run on a Mac. docs/internals/metal.md describes it.
 //
 // - translate.cmake turns each GLSL shader into Metal source at build time, after native.metal.
 // - messages.c reaches Metal's objects through the Objective-C runtime.

@@ -1,5 +1,5 @@
 // The back end that runs the compute shaders in glsl/. It calls no GPU API: Vulkan and Metal each
-// put a driver (driver.h) under it. docs/vulkan.md describes its variants and limits, and
+// put a driver (driver.h) under it. docs/internals/vulkan.md describes its variants, and
 // backends/gpu/gpu.h the host code that it shares with CUDA.
 //
 // - memory.c makes allocations of any size out of the driver's buffers.

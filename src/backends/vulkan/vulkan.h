@@ -1,5 +1,5 @@
 // The back end for any GPU with a Vulkan 1.2 driver: what backends/shader/shader.h needs of an API.
-// docs/vulkan.md describes its variants and limits.
+// docs/internals/vulkan.md describes its variants.
 //
 // - loader.c opens the library, and device.c chooses a GPU and opens it.
 // - buffers.c allocates memory, and transfers.c copies to it and from it.

@@ -1,4 +1,5 @@
-// A folder of KV pages, one file each, bounded in size. docs/memory.md gives the format.
+// A folder of KV pages, one file each, bounded in size. docs/internals/cache-folder.md gives the
+// format.
 #ifndef QUERN_RUNTIME_STATE_PREFIX_FILES_H
 #define QUERN_RUNTIME_STATE_PREFIX_FILES_H
 

@@ -141,7 +141,7 @@ static void experts_get_ordinary_memory_once_no_more_can_be_pinned(void **state)
     device_close(&device);
 }
 
-// As docs/gpu.md lists them.
+// As docs/internals/cuda.md lists them.
 static double allowed_growth(struct encoding encoding) {
     struct layout layout = encoding_native_layout(encoding);
     if (layout.bits == 2) {

@@ -1,6 +1,6 @@
 // A library that stands in for Metal and the Objective-C runtime on x86-64 Linux, so that the real
 // host code can run the real kernels without a Mac. It stops the program at any breach of a rule
-// that Apple documents. docs/metal.md lists the rules.
+// that Apple documents. docs/internals/metal.md lists the rules.
 //
 // - runtime.c has objects, their reference counts and pools, and sends messages.
 // - device.c has the GPU, its buffers and its pipelines, and commands.c the command buffers.

@@ -287,7 +287,8 @@ static void a_real_models_routing_mostly_hits(void **state) {
     snprintf(path, sizeof path, "%s/routing-26b-a4b.csv", folder ? folder : "");
     FILE *trace = folder ? fopen(path, "r") : NULL;
     if (!trace) {
-        print_message("QUERN_TEST_DATA lacks routing-26b-a4b.csv (see docs/testing.md)\n");
+        print_message(
+            "QUERN_TEST_DATA lacks routing-26b-a4b.csv (see docs/internals/testing.md)\n");
         skip();
         return;
     }

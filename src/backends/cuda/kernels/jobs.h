@@ -1,5 +1,6 @@
 // The interface between the host code and the kernels: each kernel's parameters (its job), and the
-// function that launches it. Plain C, read by both compilers. docs/gpu.md explains the layouts.
+// function that launches it. Plain C, read by both compilers. docs/internals/cuda.md explains the
+// layouts.
 //
 // A product is a matrix multiplication of weights by rows of activations. Five kernels do it:
 // `single` (GEMV) for one row, `narrow` (wgmma) or `batch` (mma) for a few, and `wide` (wgmma) or
