@@ -91,9 +91,7 @@ static void answer_flushes(struct scheduler *scheduler) {
     pthread_cond_broadcast(&scheduler->flushed);
 }
 
-// Sleeps until there is work, and moves new jobs to the waiting queue. Returns false when the
-// scheduler is closing.
-static bool take_arrivals(struct scheduler *scheduler) {
+static void save_while_idle(struct scheduler *scheduler) {
     pthread_mutex_lock(&scheduler->mutex);
     for (bool saving = true; saving && is_idle(scheduler);) {
         pthread_mutex_unlock(&scheduler->mutex);
@@ -101,6 +99,13 @@ static bool take_arrivals(struct scheduler *scheduler) {
         publish_stats(scheduler);
         pthread_mutex_lock(&scheduler->mutex);
     }
+    pthread_mutex_unlock(&scheduler->mutex);
+}
+
+// Sleeps until there is work, and moves new jobs to the waiting queue. Returns false when the
+// scheduler is closing.
+static bool take_arrivals(struct scheduler *scheduler) {
+    pthread_mutex_lock(&scheduler->mutex);
     while (is_idle(scheduler))
         pthread_cond_wait(&scheduler->work, &scheduler->mutex);
     answer_flushes(scheduler);
@@ -208,6 +213,7 @@ static void *serve(void *context) {
         encode_next(scheduler);
         if (scheduler->stats.steps % STEPS_BETWEEN_SAVES == 0)
             save_next(scheduler);
+        save_while_idle(scheduler);
     }
     while (save_next(scheduler))
         continue;
