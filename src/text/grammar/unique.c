@@ -158,9 +158,10 @@ static enum status advance(const struct search *search, int symbol, struct place
 
 // Whether some item in progress is the start of an earlier one, or may be another spelling of it.
 static bool may_repeat(const struct unique *unique, const struct place *place) {
+    if (!place->level)
+        return false;
     const char *end = unique->text.data + place->text_length;
-    if (place->level && place->text_length > 1 && end[-1] == '.' && end[-2] >= '0' &&
-        end[-2] <= '9')
+    if (place->text_length > 1 && end[-1] == '.' && end[-2] >= '0' && end[-2] <= '9')
         return true;
     for (uint32_t number = place->level; number; number = level_at(unique, number).outer) {
         struct level level = level_at(unique, number);
