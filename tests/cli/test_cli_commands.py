@@ -285,6 +285,13 @@ def test_run_holds_the_answer_to_a_schema(quern, smollm2, tmp_path):
     assert str(path) in failure(quern, *line)
 
 
+def test_run_says_when_unique_items_run_out(quern, smollm2, tmp_path):
+    path = tmp_path / "schema.json"
+    path.write_text('{"items": {"const": 1}, "type": "array", "minItems": 2, "uniqueItems": true}')
+    result = quern("run", smollm2, "Count.", "--json-schema", path, check=False)
+    assert result.returncode == 1 and "'uniqueItems' leaves no value" in result.stderr
+
+
 def test_run_with_a_regular_expression_or_choices(quern, smollm2):
     line = ["run", smollm2, "Is rain wet?", "--temperature", 0]
     assert quern(*line, "--choice", "wet", "--choice", "dry").stdout.strip() in ("wet", "dry")

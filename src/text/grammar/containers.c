@@ -2,6 +2,7 @@
 #include "base/numbers.h"
 #include "text/grammar/keys.h"
 #include "text/grammar/rewriting.h"
+#include "text/grammar/unique.h"
 
 #include <assert.h>
 #include <stdlib.h>
@@ -49,6 +50,11 @@ enum status shapes_add_array(struct compiler *compiler, const struct terms *term
         if (!value)
             shape.item_count = MAX(shape.item_count, (uint32_t)leading);
     }
+    bool repeats = false;
+    if (shape.unique && value)
+        TRY(unique_list_repeats(value, &repeats, compiler->budget.error));
+    if (repeats)
+        return STATUS_OK; // this listed value is not valid, so it gets no shape
     compiler->grammar->has_unique |= shape.unique;
     uint32_t *items = arena_alloc(compiler->budget.arena, shape.item_count, sizeof *items);
     if (!(shape.items = items))

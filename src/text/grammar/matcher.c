@@ -208,6 +208,13 @@ static enum status finish_mask(struct matcher *matcher, uint32_t *mask, struct e
                       index->shown_markup.length / sizeof(int32_t), mask, error);
 }
 
+static bool is_empty(const uint32_t *mask, size_t word_count) {
+    for (size_t i = 0; i < word_count; i++)
+        if (mask[i])
+            return false;
+    return true;
+}
+
 enum status matcher_mask(struct matcher *matcher, uint32_t *mask, size_t word_count,
                          struct error *error) {
     const struct token_index *index = matcher->index;
@@ -226,6 +233,10 @@ enum status matcher_mask(struct matcher *matcher, uint32_t *mask, size_t word_co
     uint32_t *whole = matcher->masks + KEPT_MASKS * index->word_count;
     memcpy(whole, matcher->masks + slot * index->word_count, index->word_count * sizeof *mask);
     TRY(finish_mask(matcher, whole, error));
+    if (matcher->place.level && is_empty(whole, index->word_count))
+        return FAIL(error, STATUS_ARGUMENT,
+                    "the schema's 'minItems' asks for another item, but 'uniqueItems' leaves no "
+                    "value for it; allow more values, or ask for fewer");
     memcpy(mask, whole, known * sizeof *mask);
     memset(mask + known, 0, (word_count - known) * sizeof *mask);
     return STATUS_OK;

@@ -2,6 +2,7 @@
 
 #include "base/numbers.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 enum { SEARCH_DEPTH = 2048, MARKUP_BYTE = 0xff };
@@ -70,6 +71,26 @@ static uint64_t hash_value(json_object *value) {
         return hash_bytes(json_object_get_string(value), (size_t)json_object_get_string_len(value));
     return mix64(hash + 8 * (uint64_t)(json_object_is_type(value, json_type_boolean) &&
                                        json_object_get_boolean(value)));
+}
+
+static int compare_hashes(const void *a, const void *b) {
+    uint64_t x = *(const uint64_t *)a, y = *(const uint64_t *)b;
+    return (x > y) - (x < y);
+}
+
+enum status unique_list_repeats(json_object *list, bool *repeats, struct error *error) {
+    size_t count = json_list_length(list);
+    uint64_t *hashes = calloc(count + 1, sizeof *hashes);
+    if (!hashes)
+        return FAIL_MEMORY(error);
+    for (size_t i = 0; i < count; i++)
+        hashes[i] = hash_value(json_object_array_get_idx(list, i));
+    qsort(hashes, count, sizeof *hashes, compare_hashes);
+    *repeats = false;
+    for (size_t i = 1; i < count; i++)
+        *repeats |= hashes[i - 1] == hashes[i];
+    free(hashes);
+    return STATUS_OK;
 }
 
 // A string has only one spelling. Bare keys are no JSON, and are compared as text too.

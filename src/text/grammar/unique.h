@@ -1,6 +1,6 @@
 // Enforces "uniqueItems". No finite state can remember every item, so this runs beside the DFA and
-// keeps their text. It refuses a symbol once every way on from there would repeat an item, so a
-// reply never runs into a dead end.
+// keeps their text. It refuses a symbol once every way on from there would repeat an item. It looks
+// no further than that item's end, so "minItems" can still ask for more values than are left.
 #ifndef QUERN_TEXT_GRAMMAR_UNIQUE_H
 #define QUERN_TEXT_GRAMMAR_UNIQUE_H
 
@@ -24,6 +24,8 @@ struct unique {
     struct buffer path;   // struct place: along a branch of a trie
 };
 
+// Whether a JSON array has two equal items.
+enum status unique_list_repeats(json_object *list, bool *repeats, struct error *error);
 // As states_move, for a whole place.
 enum status unique_move(struct unique *unique, struct states *states, int symbol,
                         struct place *place, struct error *error);

@@ -64,6 +64,8 @@ CASES = [
     (unique({"type": "number", "minimum": 0, "maximum": 1}), [[1, 0.5], [0.5, 0.5]]),
     (unique(closed(a={"type": "boolean"})), [[{"a": True}, {"a": False}], [{"a": True}] * 2]),
     (unique(unique({"enum": [1, 2]})), [[[1, 2], [2, 1], [], [1]], [[1], [1]], [[2, 2]], [[], []]]),
+    (unique({}, enum=[[1, 1.0], [1, [2], [2]], [2, 3]]), [[2, 3], [1, 1], [1, [2], [2]]]),
+    (unique({}, const=[{"a": 1}, {"a": 2}]), [[{"a": 1}, {"a": 2}], [{"a": 1}]]),
     (STRING | {"pattern": ZOD_EMAIL}, ["a.b@c.de", ".a@c.de", "a..b@c.de", "a@c"]),
     (STRING | {"format": "phone"}, ["any", 1]),
     (STRING | {"not": {"enum": ["a", "a.b"]}}, ["", "a", "ab", "a.b", "aab"]),
@@ -107,6 +109,10 @@ def test_chosen_schemas(driver, gemma):
 def test_an_item_is_not_repeated_in_another_spelling(driver):
     texts = ["[1,1.0]", '[{"a":1,"b":2}, { "b":2,"a":1}]', "[100, 1e2]", '[1,"1",[1],true]']
     assert driver.one(unique({}), texts=texts)["texts"] == ["refused"] * 3 + ["complete"]
+
+
+def test_a_constant_with_equal_items_cannot_be_unique(driver):
+    assert "no value" in driver.one(unique({}, const=[-1, [{}], -1]))["error"]
 
 
 @pytest.mark.parametrize("pattern", [r"\s", r"\S", r"[^\s]", r"[^\S]"])
