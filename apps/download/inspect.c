@@ -86,8 +86,8 @@ enum status inspect_file(const struct download *download, const struct listed_fi
 
 static enum status inspect_snapshot(const struct download *download, const struct listing *files,
                                     struct error *error) {
-    for (const struct listed_file *file = files->files; file < files->files + files->count;
-         file++) {
+    for (size_t f = 0; f < files->count; f++) {
+        const struct listed_file *file = &files->files[f];
         // Any other name is a mirror's own tag, or the file is not a link.
         size_t digits = strlen(file->hash);
         if (!file->chosen ||

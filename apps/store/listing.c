@@ -103,12 +103,13 @@ static enum status choose_safetensors(struct listing *listing, const struct mode
     static const char *const patterns[] = {"model*.safetensors", "weights*.safetensors"};
     bool found = false;
     for (size_t p = 0; p < COUNT_OF(patterns) && !found; p++)
-        for (const struct listed_file *file = listing->files;
-             file < listing->files + listing->count; file++)
+        for (size_t f = 0; f < listing->count; f++) {
+            const struct listed_file *file = &listing->files[f];
             if (!file->chosen && !fnmatch(patterns[p], file->path, FNM_PATHNAME)) {
                 found = true;
                 TRY(choose_all_parts(listing, file->path, name, error));
             }
+        }
     choose_path(listing, "model.safetensors.index.json");
     if (!found)
         return FAIL(error, STATUS_UNSUPPORTED,

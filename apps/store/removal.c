@@ -53,7 +53,8 @@ static void prune(const char *path) {
 static struct snapshot *find_listed(struct removal *removal, const char **gguf) {
     struct snapshots *snapshots = &removal->snapshots;
     const struct model_name *name = &removal->name;
-    for (struct snapshot *s = snapshots->items; s < snapshots->items + snapshots->count; s++) {
+    for (size_t at = 0; at < snapshots->count; at++) {
+        struct snapshot *s = &snapshots->items[at];
         if (!snapshot_holds(s, name, MODEL_WEIGHTS, gguf))
             continue;
         struct model_name shown = *name;
@@ -67,8 +68,8 @@ static struct snapshot *find_listed(struct removal *removal, const char **gguf) 
 }
 
 static bool marks_only_blobs_of(const struct listing *files, const struct listing *model) {
-    for (const struct listed_file *file = files->files; file < files->files + files->count;
-         file++) {
+    for (size_t f = 0; f < files->count; f++) {
+        const struct listed_file *file = &files->files[f];
         bool shared = false;
         for (size_t i = 0; file->chosen && *file->hash && i < model->count; i++)
             shared |= model->files[i].chosen && !strcmp(model->files[i].hash, file->hash);
@@ -88,7 +89,8 @@ static void mark_model(struct removal *removal) {
         listing_choose_towers(&listed->files, gguf);
     }
     struct snapshots *snapshots = &removal->snapshots;
-    for (struct snapshot *s = snapshots->items; s < snapshots->items + snapshots->count; s++) {
+    for (size_t at = 0; at < snapshots->count; at++) {
+        struct snapshot *s = &snapshots->items[at];
         if (s == listed)
             continue;
         bool holds = listed && snapshot_holds(s, &name, MODEL_WEIGHTS, &gguf);
@@ -117,7 +119,8 @@ static enum status delete_marked(struct removal *removal, struct snapshot *snaps
     const char *folder = snapshot->folder.text;
     const struct listing *files = &snapshot->files;
     bool changed = false;
-    for (struct listed_file *file = files->files; file < files->files + files->count; file++) {
+    for (size_t f = 0; f < files->count; f++) {
+        struct listed_file *file = &files->files[f];
         if (!file->chosen)
             continue;
         if (!*file->hash && !lacks_links(removal->folder)) {

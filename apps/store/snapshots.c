@@ -91,9 +91,9 @@ struct snapshot *snapshots_find(struct snapshots *snapshots, const struct model_
 }
 
 bool snapshots_link_to(const struct snapshots *snapshots, const char *blob) {
-    for (const struct snapshot *s = snapshots->items; s < snapshots->items + snapshots->count; s++)
-        for (size_t i = 0; i < s->files.count; i++)
-            if (!strcmp(blob, s->files.files[i].hash))
+    for (size_t s = 0; s < snapshots->count; s++)
+        for (size_t i = 0; i < snapshots->items[s].files.count; i++)
+            if (!strcmp(blob, snapshots->items[s].files.files[i].hash))
                 return true;
     return false;
 }
@@ -103,7 +103,8 @@ enum status snapshots_list_blobs(const char *repository, const struct snapshots 
     struct path folder;
     TRY(path_format(&folder, error, "%s/blobs/.", repository)); // it may be a link to another disk
     TRY(path_list_tree(folder.text, strlen(folder.text) + 1, blobs, error));
-    for (struct listed_file *blob = blobs->files; blob < blobs->files + blobs->count; blob++) {
+    for (size_t b = 0; b < blobs->count; b++) {
+        struct listed_file *blob = &blobs->files[b];
         if (is_blob_name(blob->path) && !snapshots_link_to(snapshots, blob->path))
             snprintf(blob->hash, sizeof blob->hash, "%s", blob->path);
         blob->chosen =

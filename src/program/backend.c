@@ -58,10 +58,12 @@ int backend_sequence_pages(const struct program *program, const struct plan_limi
 static size_t bytes_before(const struct backend *backend, const struct program *program, int pool,
                            int cache) {
     size_t offset = 0;
-    for (const struct cache *other = program->caches; other < program->caches + cache; other++)
+    for (int i = 0; i < cache; i++) {
+        const struct cache *other = &program->caches[i];
         if (other->pool == pool)
             offset += other->state_size ? ROUND_UP(sizeof(float) * other->state_size, 256)
                                         : backend->functions->cache_size(backend, other);
+    }
     return offset;
 }
 

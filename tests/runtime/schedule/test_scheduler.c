@@ -287,6 +287,7 @@ static void a_nan_drops_its_cache_even_if_its_job_is_preempted(void **state) {
     static struct scheduler scheduler; // with no thread
     struct encoder encoder = {.backend = roomy->backend};
     scheduler.encoder = &encoder;
+    scheduler.planned.media_kv_share = 1;
     scheduler.pages = pages_for(roomy->backend, &roomy->program);
     scheduler.pages.limit = scheduler.kv_limit = scheduler.planned.kv_limit =
         pages_sequence_bytes(&scheduler.pages, LENGTH, LENGTH);
