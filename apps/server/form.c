@@ -83,7 +83,7 @@ static bool feed(const struct form *form, struct MHD_PostProcessor *parser, stru
     char mark[BOUNDARY_LIMIT + 8];
     size_t mark_length = (size_t)snprintf(mark, sizeof mark, "--%.*s\r\n",
                                           (int)strcspn(form->boundary, "\""), form->boundary);
-    const char *fed = body.data, *at = fed, *end = fed + body.length, *part;
+    const char *fed = body.length ? body.data : "", *at = fed, *end = fed + body.length, *part;
     while (at < end && (part = memmem(at, (size_t)(end - at), mark, mark_length)) &&
            (at = memmem(part, (size_t)(end - part), "\r\n\r\n", 4))) {
         const char *name = memmem(part, (size_t)(at - part), key, strlen(key));
