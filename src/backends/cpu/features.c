@@ -29,6 +29,12 @@ static void add_bf16_kernels(struct kernels *kernels, const struct kernels *sour
     }
 }
 
+// Zen 5 and later, by the extended family: Zen 5's family is 0xf + 0xb.
+static bool prefers_one_stream(void) {
+    unsigned a, b, c, d;
+    return __builtin_cpu_is("amd") && __get_cpuid(1, &a, &b, &c, &d) && (a >> 20 & 0xff) >= 0xb;
+}
+
 static bool has_amx(void) {
     enum { TILE_AND_INT8 = 3 << 24 };
     unsigned a, b, c, d;
@@ -75,6 +81,7 @@ enum status features_choose(const char *name, struct kernels *kernels, const cha
             kernels->multiply_codes = choice->multiply_codes;
 #if defined(__x86_64__)
         add_bf16_kernels(kernels, choice->kernels);
+        kernels->one_stream = choice->runs && prefers_one_stream();
 #endif
         *title = choice->title;
         return STATUS_OK;

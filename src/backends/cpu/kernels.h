@@ -6,7 +6,7 @@
 #include "backends/cpu/blocks.h"
 #include "program/program.h"
 
-// Panels that a product reads at once: memory delivers several sequential streams faster than one.
+// Panels that a product reads at once: most cores read several sequential streams faster than one.
 enum { STREAMS = 4 };
 
 // A product of quantised weights (codes) and quantised activations (blocks).
@@ -16,6 +16,7 @@ struct code_product {
     int panel_count, tokens;
     struct blocks blocks;
     float *sums; // [panel_count, rounded up to STREAMS][tokens][PANEL], added to; aligned to 64
+    int streams; // in which to read the panels for a few tokens, from 1 to STREAMS
 };
 
 typedef void code_kernel(const struct code_product *product);
@@ -129,6 +130,7 @@ struct scan_run {
 };
 
 struct kernels {
+    bool one_stream; // this core reads plain codes fastest in a single stream
     // Quantises some columns of a panel of tokens, to the blocks from index `at` on.
     void (*quantize_rows)(const float *const *rows, int tokens, int column, int columns,
                           const struct blocks *blocks, size_t at);

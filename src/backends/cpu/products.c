@@ -149,6 +149,12 @@ static bool has_integers(struct packed matrix) {
     return matrix.packing && matrix.packing->layout.bits && !matrix.packing->layout.fp8;
 }
 
+// Codes that are looked up are bound by instructions, which overlap better in several streams.
+static int stream_count(const struct kernels *kernels, struct packed matrix) {
+    bool plain = has_integers(matrix) && !matrix.packing->layout.codebook;
+    return plain && kernels->one_stream ? 1 : STREAMS;
+}
+
 // Whether the bfloat16 pair kernel can take this matrix; true if there is none.
 static bool allows_pairs(struct packed matrix) {
     const struct packing *packing = matrix.packing;
@@ -275,8 +281,9 @@ static void multiply(const struct kernels *kernels, struct packed matrix, const 
     }
     memset(sums, 0, ROUND_UP(count, STREAMS) * panel_stride * sizeof *sums);
     if (has_integers(matrix) && chunk->blocks.levels) {
-        kernels->multiply_codes(
-            &(struct code_product){packing, panels, count, chunk->tokens, chunk->blocks, sums});
+        kernels->multiply_codes(&(struct code_product){packing, panels, count, chunk->tokens,
+                                                       chunk->blocks, sums,
+                                                       stream_count(kernels, matrix)});
         return;
     }
     struct float_product product = {.element = element_of(packing->layout.float_type),
@@ -383,8 +390,10 @@ static int claim_first_share(struct products *queue, int thread) {
 }
 
 // The streams in which kernels read `count` panels.
-static struct pool_prefetch describe_reads(struct packed matrix, int first, int count) {
-    size_t bytes = matrix.packing->panel_bytes, spacing = (size_t)DIVIDE_UP(count, STREAMS);
+static struct pool_prefetch describe_reads(const struct kernels *kernels, struct packed matrix,
+                                           int first, int count) {
+    size_t bytes = matrix.packing->panel_bytes;
+    size_t spacing = (size_t)DIVIDE_UP(count, stream_count(kernels, matrix));
     int runs = DIVIDE_UP(count, (int)spacing);
     return (struct pool_prefetch){matrix.panels + first * bytes, spacing * bytes,
                                   MIN(spacing * bytes, (size_t)IDLE_BYTES / runs), runs};
@@ -409,8 +418,8 @@ static void work(void *context, int task, int thread) {
                 job++;
             count = MIN(MIN(end, job->end_panel) - first, most_panels(queue, job));
             if (first == own)
-                reads[queue->op] =
-                    describe_reads(job->product.matrix, first - job->first_panel, count);
+                reads[queue->op] = describe_reads(plan->kernels, job->product.matrix,
+                                                  first - job->first_panel, count);
             run_panels(plan, job, first - job->first_panel, count, thread);
         }
         first = atomic_load_explicit(queue->next_panel, memory_order_relaxed);

@@ -80,7 +80,8 @@ static const float *multiply_panel(const struct kernels *kernels, const struct p
         kernels->quantize_rows(rows + first, MIN(PANEL, tokens - first), 0, COLUMNS, &blocks,
                                blocks_index(tokens, COLUMNS, first, 0));
     memset(sums, 0, sizeof sums);
-    kernels->multiply_codes(&(struct code_product){packing, panel, 1, tokens, blocks, sums});
+    kernels->multiply_codes(
+        &(struct code_product){packing, panel, 1, tokens, blocks, sums, STREAMS});
     return sums;
 }
 

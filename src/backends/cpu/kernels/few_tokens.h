@@ -19,7 +19,7 @@ INLINE size_t bytes_ahead(const struct code_product *product, int spacing) {
 
 // Asks for the first bytes of each stream. Returns how many panels apart they are.
 static int start_streams(const struct code_product *product) {
-    int spacing = DIVIDE_UP(product->panel_count, STREAMS);
+    int spacing = DIVIDE_UP(product->panel_count, product->streams);
     size_t ahead = bytes_ahead(product, spacing);
     for (size_t at = 0; at < ahead; at += CACHE_LINE)
         for (int p = 0; p < product->panel_count; p += spacing)
