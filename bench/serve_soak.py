@@ -121,10 +121,9 @@ def peak_memory(server: Server, seconds: float) -> tuple[int, int]:
 def soak(server: Server, clients: int, seconds: float, requests: int = 24) -> dict[str, Any]:
     """Raises at a wrong answer. Returns counts, and peak memory in each tenth of the run."""
     names = [model["id"] for model in server.call("/v1/models")[1]["data"]]
+    named = [request | {"model": name} for name in names for request in make_requests(requests)]
     cases = [
-        (request, ask(server, request | {"cache_prompt": False}, stream=False))
-        for name in names
-        for request in (unnamed | {"model": name} for unnamed in make_requests(requests))
+        (request, ask(server, request | {"cache_prompt": False}, stream=False)) for request in named
     ]
     deadline = time.monotonic() + seconds
     with ThreadPoolExecutor(clients) as pool:

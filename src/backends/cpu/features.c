@@ -81,7 +81,8 @@ enum status features_choose(const char *name, struct kernels *kernels, const cha
             kernels->multiply_codes = choice->multiply_codes;
 #if defined(__x86_64__)
         add_bf16_kernels(kernels, choice->kernels);
-        kernels->one_stream = choice->runs && prefers_one_stream();
+        // The portable kernels keep several streams, so that tests on any machine run that path.
+        kernels->one_stream = choice->kernels != &kernels_portable && prefers_one_stream();
 #endif
         *title = choice->title;
         return STATUS_OK;
