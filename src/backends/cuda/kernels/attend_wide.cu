@@ -58,8 +58,7 @@ DEVICE void produce(const cache_view &cache, const query_block<S::QUERIES> &bloc
             runs[i / CACHE_PAGE] += STEP * cache.size;
         }
         publish_copies();
-        if (threadIdx.x % 32 == 0)
-            barrier_arrive(barriers.full + slot);
+        barrier_arrive(barriers.full + slot);
     }
 }
 
@@ -134,10 +133,6 @@ DEVICE void consume(const flash_job &job, const query_block<S::QUERIES> &block, 
     query_pair pair(job.cache, block, own);
     publish_copies();
     sync_threads<128>(1 + warp / 4);
-    auto release = [&](int slot) {
-        if (threadIdx.x % 32 == 0)
-            barrier_arrive(barriers.empty + slot);
-    };
     float sums[S::COLUMNS / 8][4] = {};
 #pragma unroll 1
     for (int first = visible.x / KEYS * KEYS, turn = 0; first <= visible.y; first += KEYS, turn++) {
@@ -145,7 +140,7 @@ DEVICE void consume(const flash_job &job, const query_block<S::QUERIES> &block, 
         float scores[KEYS / 8][4] = {};
         barrier_wait(barriers.full + slot, parity);
         score<S>(queries, tiles + slot * S::TILE_BYTES, (float(&)[32])scores);
-        release(slot);
+        barrier_arrive(barriers.empty + slot);
         if constexpr (S::HALVED)
             trade_scores((float4 *)(tiles + (SLOTS + 2) * S::TILE_BYTES), scores);
         online_softmax(pair, first, job.scale, scores, sums);
@@ -156,7 +151,7 @@ DEVICE void consume(const flash_job &job, const query_block<S::QUERIES> &block, 
         barrier_wait(barriers.full + 2 + slot, parity);
         add_values(tiles + (2 + slot) * S::TILE_BYTES, weights,
                    (float(&)[S::COLUMNS / 128][64]) sums);
-        release(2 + slot);
+        barrier_arrive(barriers.empty + 2 + slot);
     }
     write_attention(job, block, own, first_column, pair, sums);
 }
@@ -172,8 +167,8 @@ __global__ void __launch_bounds__(THREADS, 1)
     link.start();
     const query_block<S::QUERIES> block(job);
     if (threadIdx.x < SLOTS) {
-        barrier_init(barriers.full + threadIdx.x, 1);
-        barrier_init(barriers.empty + threadIdx.x, S::HALVED ? 4 : 8);
+        barrier_init(barriers.full + threadIdx.x, 32);
+        barrier_init(barriers.empty + threadIdx.x, S::HALVED ? CONSUMERS / 2 : CONSUMERS);
     }
     int2 visible = block.visible(job.cache);
     visible = make_int2(uniform(visible.x), uniform(visible.y));

@@ -1,7 +1,7 @@
-// The product for a few rows on Hopper: a GEMM on wgmma that sums in the same order as the product
-// for one row. A block takes patches of 8 to 64 rows by 4 to 12 strips, with a consumer warp for
-// each strip. Four producer warps fill a ring of stages by TMA, and start on the weights before the
-// PDL wait. With split-K, a cluster has a block for each slice.
+// The product for a few rows on Hopper: a GEMM on wgmma that sums in the same order as the GEMV.
+// A block takes patches of 8 to 64 rows by 4 to 12 strips, with a consumer warp for each strip.
+// Four producer warps fill a ring of stages by TMA, and start on the weights before the PDL wait.
+// With split-K, a cluster has a block for each slice.
 #include "backends/cuda/kernels/product.cuh"
 #include "backends/cuda/kernels/warpgroups.cuh"
 
@@ -185,7 +185,7 @@ DEVICE void send_sums(const narrow_launch &launch, int warp, const float (&sums)
 
 // Leaves the sum of a patch's slices in `totals`. With fewer rows than the most, registers are
 // short, and all slices but the last are summed in shared memory. Each tile is multiplied from zero
-// and then added, as for one row.
+// and then added, as in the GEMV.
 template <int CODE, int ROWS>
 DEVICE void multiply(const narrow_launch &launch, ring_place &ring, int warp,
                      float (&totals)[ROWS / 2]) {
@@ -251,8 +251,7 @@ DEVICE void multiply(const narrow_launch &launch, ring_place &ring, int warp,
                 slice_end = (++slice + 1) * job.tiles >> shift;
             }
         } while (tile < last);
-        if (lane == 0)
-            barrier_arrive(all->free + ring.stage);
+        barrier_arrive(all->free + ring.stage);
         ring.advance(launch);
     } while (tile < end);
 #pragma unroll
@@ -403,7 +402,7 @@ template <int ROWS> struct patch_epilogue {
 template <int ROWS> DEVICE void open_barriers(const narrow_launch &launch) {
     if (threadIdx.x < STAGE_LIMIT) {
         barrier_init(barriers.full + threadIdx.x, 1 + launch.warps / 4);
-        barrier_init(barriers.free + threadIdx.x, launch.warps);
+        barrier_init(barriers.free + threadIdx.x, 32 * launch.warps);
     }
     if (threadIdx.x == 32 && launch.job.sliced) {
         int owned = (ROWS / 2 + SLICE_LIMIT - 1 - blockIdx.y) / SLICE_LIMIT;

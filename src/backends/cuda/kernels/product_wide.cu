@@ -56,9 +56,10 @@ struct stage_ring {
         barrier_wait(state->empty[1] + stage, parity ^ 1);
     }
 
+    // Every thread arrives. If one did so for its warp, the warp would have to sync first, and the
+    // compiler would then serialise wgmma.
     __device__ __forceinline__ void release(int warp, int used) const {
-        if (threadIdx.x % 32 == 0)
-            barrier_arrive(state->empty[warp / 4] + used);
+        barrier_arrive(state->empty[warp / 4] + used);
     }
 };
 
@@ -241,7 +242,6 @@ DEVICE void skip_patch(const wide_launch &launch, stage_ring &ring, int warp) {
 #pragma unroll 1
     for (int tile = 0; tile < launch.job.tiles; tile++, ring.advance(launch)) {
         ring.await_full();
-        __syncwarp();
         ring.release(warp, ring.stage);
     }
 }
@@ -341,8 +341,8 @@ __global__ void __launch_bounds__(THREADS, 1)
     __shared__ ring_state state;
     if (threadIdx.x < STAGE_LIMIT) {
         barrier_init(state.full + threadIdx.x, 1);
-        barrier_init(state.empty[0] + threadIdx.x, 4);
-        barrier_init(state.empty[1] + threadIdx.x, 4);
+        barrier_init(state.empty[0] + threadIdx.x, 128);
+        barrier_init(state.empty[1] + threadIdx.x, 128);
         fence_shared_for_async();
     }
     __syncthreads();
