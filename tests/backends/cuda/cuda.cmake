@@ -23,7 +23,7 @@ endforeach()
 # The same tests, and the program, with the kernels compiled for the host and emulated. These objects
 # define all that the real kernels and runtime do, so those are not linked.
 enable_language(CXX)
-file(GLOB emulator_sources CONFIGURE_DEPENDS tests/backends/cuda/emulated/*.cpp)
+file(GLOB emulator_sources CONFIGURE_DEPENDS tests/backends/cuda/emulated/*.c*)
 set_source_files_properties(${cuda_kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS
   "-xc++;-O1;-w;-include;backends/cuda/emulated/instructions.h")
 add_library(cuda_emulator OBJECT ${cuda_kernels} ${emulator_sources} tests/backends/emulator/threads.c)
