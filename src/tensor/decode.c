@@ -1,4 +1,5 @@
 // From a native layout to floats, and to the plain layout that every back end reads.
+#include "base/clones.h"
 #include "base/numbers.h"
 #include "tensor/encoding.h"
 #include "tensor/floats.h"
@@ -52,9 +53,11 @@ static void read_piece(const struct slab *slab, const struct layout *layout, int
         piece->codes[i] *= 2;
 }
 
-static void decode_piece(const struct layout *layout, const struct piece *piece, int count,
-                         float *values) {
-    for (int g = 0, size = layout->group; g < count / size; g++) {
+// With its size known, a group is a few vector instructions and no loop.
+static inline __attribute__((always_inline)) void decode_groups(const struct layout *layout,
+                                                                const struct piece *piece, int size,
+                                                                int count, float *values) {
+    for (int g = 0; g < count / size; g++) {
         const uint8_t *restrict codes = piece->codes + g * size;
         float *restrict out = values + g * size, scale = piece->scales[g];
         if (layout->table)
@@ -70,6 +73,17 @@ static void decode_piece(const struct layout *layout, const struct piece *piece,
             for (int i = 0; i < size; i++)
                 out[i] = scale * (float)codes[i] + piece->offsets[g];
     }
+}
+
+WIDE_CLONES static void decode_piece(const struct layout *layout,
+                                     const struct piece *restrict piece, int count,
+                                     float *restrict values) {
+    if (layout->group == 16)
+        decode_groups(layout, piece, 16, count, values);
+    else if (layout->group == 32)
+        decode_groups(layout, piece, 32, count, values);
+    else
+        decode_groups(layout, piece, layout->group, count, values);
 }
 
 void slab_decode_columns(const struct slab *slab, int row, int first, int count, float *values) {
