@@ -17,6 +17,7 @@
 #include "engine/cards.h"
 #include "engine/engine_media.h"
 #include "engine/memory_plan.h"
+#include "engine/table_warmer.h"
 #include "models/adapters.h"
 #include "models/checkpoint.h"
 #include "program/layer_stream.h"
@@ -62,6 +63,7 @@ struct quern_engine {
     struct offload_device expert_devices[CARD_LIMIT + 1];
     struct layer_stream *layers; // NULL unless some are read from disk in each step
     struct weights weights;      // zeroed in a split, whose devices have their own
+    struct table_warmer warmer;
     struct executor executor;
     struct engine_drafter draft;
     struct engine_media *media;

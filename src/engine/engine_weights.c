@@ -38,6 +38,10 @@ static enum status load_resident(quern_engine *engine, const quern_engine_option
 
 enum status engine_load_weights(quern_engine *engine, const quern_engine_options *options,
                                 struct error *error) {
+    // Beside a GPU with memory of its own, what is left for requests is all the host's spare
+    // memory.
+    if (engine->memory.host_overhead)
+        table_warmer_start(&engine->warmer, &engine->program, engine->memory.request_bytes / 2);
     TRY(load_resident(engine, options, error));
     if (!engine->memory.disk_layers)
         return STATUS_OK;
@@ -45,6 +49,7 @@ enum status engine_load_weights(quern_engine *engine, const quern_engine_options
 }
 
 void engine_free_weights(quern_engine *engine) {
+    table_warmer_stop(&engine->warmer);
     weights_free(&engine->weights);
     layer_stream_close(engine->layers);
     for (int d = 0; d < engine->experts.count; d++)

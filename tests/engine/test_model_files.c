@@ -166,10 +166,34 @@ static void auto_moves_on_from_a_gpu_that_cannot_run_the_model(void **state) {
                  "heads of this size");
 }
 
+static void tables_on_disk_are_warmed_only_beside_a_gpu_and_in_spare_memory(void **state) {
+    (void)state;
+    const char *model = "tests/fixtures/models/mlx-gemma4-e2b-4bit";
+    struct error error;
+    quern_engine *engine;
+    quern_engine_options options = {sizeof options, "auto", .threads = 1};
+    ASSERT_OK(engine_open(model, &options, mock_gpu_open, &engine, &error));
+    const struct tensor *table = &engine->program.lookups->table;
+    uint64_t size = tensor_bytes(table, table->rows);
+    for (int waits = 0; waits < 10000 && engine->warmer.bytes_read < size; waits++)
+        usleep(1000);
+    assert_int_equal(engine->warmer.bytes_read, size);
+
+    struct table_warmer cramped = {0};
+    table_warmer_start(&cramped, &engine->program, size - 1);
+    assert_null(cramped.program);
+    quern_engine_close(engine);
+
+    ASSERT_OK(engine_open(model, &options, mock_gpu_open_shared, &engine, &error));
+    assert_null(engine->warmer.program);
+    quern_engine_close(engine);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(an_overwritten_file_fails_requests_and_nothing_is_stored),
         cmocka_unit_test(what_leaves_the_weights_alone_changes_no_answer),
+        cmocka_unit_test(tables_on_disk_are_warmed_only_beside_a_gpu_and_in_spare_memory),
         cmocka_unit_test(auto_moves_on_from_a_gpu_that_cannot_run_the_model),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
