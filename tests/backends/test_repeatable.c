@@ -45,10 +45,10 @@ static bool is_repeatable(struct way way) {
 
 // Compares a value of VOCABULARY columns, and closes the rig.
 static void check_rig(struct rig *rig, int logits, const char *what) {
-    static const struct way ways[] = {{{1, 1}, {7, 63}, 1, 12},       {{64, 5}, {0, 20}, 1, LENGTH},
-                                      {{3, 16}, {5, 0}, 1, 80},       {{LENGTH}, {0}, 1, LENGTH},
-                                      {{65, 129}, {2, 0}, 1, LENGTH}, {{1, 1}, {127, 70}, 1, 3},
-                                      {{64, 9}, {96, 11}, 2, 73}};
+    static const struct way ways[] = {
+        {{1, 1}, {7, 63}, 1, 12},   {{64, 5}, {0, 20}, 1, LENGTH},  {{3, 16}, {5, 0}, 1, 80},
+        {{LENGTH}, {0}, 1, LENGTH}, {{65, 129}, {2, 0}, 1, LENGTH}, {{1, 1}, {127, 70}, 1, 3},
+        {{64, 9}, {96, 11}, 2, 73}, {{2, 3}, {0, 1}, 1, 40},        {{1, 3}, {2, 0}, 1, 12}};
     static float alone[LENGTH * VOCABULARY], together[LENGTH * VOCABULARY];
     run_in_chunks(tested, &rig->program, logits, (struct way){{1, 1}, .length = LENGTH}, alone);
     for (size_t i = 0; i < COUNT_OF(ways); i++) {

@@ -101,8 +101,8 @@ static enum status multiply_on_gpu(const struct probe *probe, int part, struct e
                                   sizeof *probe->input * (size_t)columns, error));
     // The stream that `read` uses.
     struct launcher launcher = {.gpu = &probe->cuda->gpu, .stream = cudaStreamPerThread};
-    (cuda_has_integer_experts(probe->cuda, probe->set) ? cuda_launch_integer : cuda_launch_single)(
-        &launcher, &(struct single_job){.product = job});
+    (cuda_has_integer_experts(probe->cuda, probe->set) ? cuda_launch_integer : cuda_launch_gemv)(
+        &launcher, &(struct gemv_job){.product = job, .rows = 1});
     TRY(cuda_check(launcher.error, "multiply a probe", error));
     return backend->functions->read(backend, probe->on_gpu, job.parts[0].out,
                                     sizeof(float) * (size_t)rows, error);
@@ -160,9 +160,8 @@ enum status cpu_experts_probe(struct backend *backend, const struct expert_set *
     size_t most = 0;
     for (int part = 0; part < EXPERT_PART_COUNT; part++) {
         struct format format = cuda_format(gpu, set->experts[0][part].encoding);
-        if (part_rows(set, part) &&
-            !(gpu->bf16 && host_product_takes(&format) &&
-              cuda_single_fits(gpu, part_columns(set, part) / TILE_COLUMNS)))
+        if (part_rows(set, part) && !(gpu->bf16 && host_product_takes(&format) &&
+                                      cuda_gemv_fits(gpu, part_columns(set, part) / TILE_COLUMNS)))
             return FAIL(error, STATUS_UNSUPPORTED,
                         "the CPU has no product like the GPU's for these experts");
         most = MAX(most, (size_t)MAX(part_rows(set, part), part_columns(set, part)));

@@ -1,4 +1,4 @@
-// The product of packed weights and one row, on the CPU, with the bits of product_single.cu.
+// The product of packed weights and one row, on the CPU, with the bits of product_gemv.cu.
 //
 // Tensor cores do not add as IEEE 754 says. They take a block of products and the running sum,
 // align all of them to the largest exponent, cut off the bits below a fixed width, add what is left

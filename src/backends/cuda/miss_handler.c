@@ -281,7 +281,7 @@ static bool is_first_mixture(const struct recorder *recorder, const struct op *o
 }
 
 void miss_handler_record_fetch(struct recorder *recorder, const struct op *op,
-                               struct single_job *first) {
+                               struct gemv_job *first) {
     const struct plan *plan = recorder->plan;
     const struct miss_handler *handler = plan->misses;
     size_t table = gpu_slot_table_size(&plan->base), bytes = expert_bytes(plan, op->experts.set);
@@ -349,7 +349,7 @@ static bool measure(const struct plan *plan, struct extents *most) {
         int inner = cuda_padded(parts[EXPERT_GATE].source.rows);
         if (op->experts.set <= last_set || count_used(program, op) > CHOICE_LIMIT ||
             expert_bytes(plan, op->experts.set) > INT32_MAX ||
-            !cuda_single_fits(&plan->cuda->gpu, MAX(width, inner) / TILE_COLUMNS))
+            !cuda_gemv_fits(&plan->cuda->gpu, MAX(width, inner) / TILE_COLUMNS))
             return false;
         last_set = op->experts.set;
         *most = (struct extents){MAX(most->width, (size_t)width), MAX(most->inner, (size_t)inner)};

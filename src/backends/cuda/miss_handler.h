@@ -35,7 +35,7 @@ void miss_handler_finish(struct miss_handler *handler);
 
 // Before an op's products: gives `first`, the gates' and ups', its input and its experts.
 void miss_handler_record_fetch(struct recorder *recorder, const struct op *op,
-                               struct single_job *first);
+                               struct gemv_job *first);
 // After them: brings in the CPU's rows of `results` [used][width].
 void miss_handler_record_receive(struct recorder *recorder, const struct op *op, float *results,
                                  int width);

@@ -137,12 +137,19 @@ static enum status place_values(struct plan *plan, struct error *error) {
 
 // The rows at which kernels change. The last kind is the largest step that decodes, and those
 // before it are prompts. Temporaries grow with the rows, so only some kinds need measuring.
-enum { KIND_COUNT = 8, FIRST_MEASURED = 3 };
+enum { KIND_COUNT = 9, FIRST_MEASURED = 3 };
 
 static struct step_shape largest_shape(const struct plan *plan, int kind) {
     const int *limits = plan->base.limits.rows, repeatable = plan->cuda->backend.repeatable_rows;
-    const int rows[KIND_COUNT] = {
-        2, 16, 32, 1, FEW_ROWS, repeatable, limits[ROWS_ALL], MIN(limits[ROWS_OUTPUT], repeatable)};
+    const int rows[KIND_COUNT] = {8,
+                                  16,
+                                  32,
+                                  1,
+                                  GEMV_ROWS,
+                                  FEW_ROWS,
+                                  repeatable,
+                                  limits[ROWS_ALL],
+                                  MIN(limits[ROWS_OUTPUT], repeatable)};
     return (struct step_shape){.base = gpu_largest_shape(&plan->base, rows[kind]),
                                .context = plan->base.limits.context,
                                .draws = true,

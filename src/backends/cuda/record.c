@@ -27,7 +27,7 @@ void *recorder_reserve(struct recorder *recorder, size_t size) {
 }
 
 bool recorder_tiled(const struct recorder *recorder, int rows) {
-    return rows > 1 && recorder->launcher->gpu->warpgroups;
+    return rows > GEMV_ROWS && recorder->launcher->gpu->warpgroups;
 }
 
 // Chains of norms
@@ -84,7 +84,7 @@ void recorder_flush(struct recorder *recorder) {
         // The next product must not start while the previous one runs, or its blocks would be
         // spread unevenly over the SMs.
         launcher->fence |=
-            chain.rows > 1 && chain.rows <= recorder->plan->cuda->backend.repeatable_rows;
+            chain.rows > GEMV_ROWS && chain.rows <= recorder->plan->cuda->backend.repeatable_rows;
         cuda_launch_chain(launcher, &chain);
     }
     if (recorder->merge.rows)
@@ -109,7 +109,7 @@ static bool chain_feeds(const struct recorder *recorder, const struct op *op) {
     return recorder->chain_count && op[-1].out == op->in;
 }
 
-bool recorder_fuse(struct recorder *recorder, int last, struct single_job *job) {
+bool recorder_fuse(struct recorder *recorder, int last, struct gemv_job *job) {
     const struct op *op = &recorder->program->ops[recorder->op];
     if ((!recorder->chain_count && !recorder->merge.rows) || op[-1].out != op->in)
         return false;

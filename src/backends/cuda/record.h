@@ -71,14 +71,14 @@ static inline bool recorder_repeats(const struct recorder *recorder) {
 // Launches the deferred work.
 void recorder_flush(struct recorder *recorder);
 // Fuses it into the product for the ops up to `last` instead, if its result is their input.
-bool recorder_fuse(struct recorder *recorder, int last, struct single_job *job);
+bool recorder_fuse(struct recorder *recorder, int last, struct gemv_job *job);
 // Launches it, and returns the op's input as an operand of the wide kernel; perhaps a split one.
 const uint16_t *recorder_wide_input(struct recorder *recorder, bool split);
 
 // One row's scores in a router, after a norm of the value `in`.
 void cuda_record_scores(struct recorder *recorder, const struct op_route *route, int in,
                         const struct op_norm *norm, float *scores);
-// What the product of one row that comes before the op `next` should prefetch.
+// What the GEMV that comes before the op `next` should prefetch.
 struct prefetch recorder_prefetch(struct recorder *recorder, const struct op *next);
 
 // Each of these returns how many ops it recorded: more than 1 if it fused them.

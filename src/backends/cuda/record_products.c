@@ -10,19 +10,12 @@
 #include <assert.h>
 #include <string.h>
 
-enum kernel {
-    KERNEL_SINGLE,
-    KERNEL_BATCH,
-    KERNEL_NARROW,
-    KERNEL_WIDE,
-    KERNEL_INT8,
-    KERNEL_INTEGER
-};
+enum kernel { KERNEL_GEMV, KERNEL_BATCH, KERNEL_NARROW, KERNEL_WIDE, KERNEL_INT8, KERNEL_INTEGER };
 
-// A product that is being put together. Only the single kernel uses more than `job.product`.
+// A product that is being put together. Only the GEMV uses more than `job.product`.
 struct product {
     enum kernel kernel;
-    struct single_job job;
+    struct gemv_job job;
     struct format up_format;
     const float *floats; // the input of the int8 kernel, if there is no operand
     int columns;
@@ -37,11 +30,15 @@ static bool is_quantised(const struct matrix *matrix) {
     return encoding_layout(matrix->encoding).bits;
 }
 
-// `rounds` is whether the input may be rounded to int8, which also needs quantised weights.
-static enum kernel choose_kernel(const struct recorder *recorder, int columns, bool rounds) {
+// `rounds` is whether the input may be rounded to int8, which also needs quantised weights. In a
+// `grouped` product, rows have different matrices.
+static enum kernel choose_kernel(const struct recorder *recorder, int columns, bool rounds,
+                                 bool grouped) {
     if (recorder->rows == 1 &&
-        cuda_single_fits(recorder->launcher->gpu, cuda_padded(columns) / TILE_COLUMNS))
-        return KERNEL_SINGLE;
+        cuda_gemv_fits(recorder->launcher->gpu, cuda_padded(columns) / TILE_COLUMNS))
+        return KERNEL_GEMV;
+    if (recorder->rows > 1 && recorder->rows <= GEMV_ROWS && !grouped)
+        return KERNEL_GEMV;
     if (recorder_tiled(recorder, recorder->rows))
         return recorder->rows <= NARROW_ROWS ? KERNEL_NARROW : KERNEL_WIDE;
     return rounds && recorder->rows > FEW_ROWS ? KERNEL_INT8 : KERNEL_BATCH;
@@ -65,6 +62,7 @@ static struct product start_product(const struct recorder *recorder, enum kernel
         .job.product = {.format = format,
                         .rows = rows,
                         .tiles = cuda_padded(matrix->source.columns) / TILE_COLUMNS},
+        .job.rows = recorder->rows,
         .up_format = format,
         .columns = matrix->source.columns};
 }
@@ -123,8 +121,8 @@ static void launch_kernel(struct recorder *recorder, struct product product, int
     // cache.
     if (product.kernel == KERNEL_NARROW && !job->slots)
         job->group_rows = patch_rows(recorder->rows);
-    if (product.kernel == KERNEL_SINGLE)
-        cuda_launch_single(recorder->launcher, &product.job);
+    if (product.kernel == KERNEL_GEMV)
+        cuda_launch_gemv(recorder->launcher, &product.job);
     else if (product.kernel == KERNEL_BATCH)
         cuda_launch_batch(recorder->launcher, job);
     else if (product.kernel == KERNEL_INTEGER)
@@ -142,8 +140,8 @@ static void launch_kernel(struct recorder *recorder, struct product product, int
 // Whether the kernel can write the result itself, with no finish kernel.
 static bool has_epilogue(enum kernel kernel, const struct product_job *job) {
     const struct product_part *part = job->parts;
-    if (kernel == KERNEL_SINGLE || kernel == KERNEL_NARROW)
-        return kernel == KERNEL_SINGLE || part->width % 2 == 0;
+    if (kernel == KERNEL_GEMV || kernel == KERNEL_NARROW)
+        return kernel == KERNEL_GEMV || part->width % 2 == 0;
     if (job->gated)
         return !part->out && !job->addend;
     return !part->operand && part->width % 2 == 0 && job->activation == ACTIVATE_NONE &&
@@ -219,7 +217,7 @@ static const uint16_t *convert_input(struct recorder *recorder, const struct op 
 
 // Returns whether the deferred work was fused into the product. If not, it is launched.
 static bool fuse_or_flush(struct recorder *recorder, struct product *product, int ops) {
-    if (product->kernel == KERNEL_SINGLE &&
+    if (product->kernel == KERNEL_GEMV && recorder->rows == 1 &&
         recorder_fuse(recorder, recorder->op + ops - 1, &product->job))
         return true;
     recorder_flush(recorder);
@@ -247,8 +245,9 @@ int cuda_record_linear(struct recorder *recorder, const struct op *op) {
                         *matrix = &matrices[linear->matrix];
     bool rounds =
         is_quantised(matrix) && (linear->up == NONE || is_quantised(&matrices[linear->up]));
-    struct product product = start_product(
-        recorder, choose_kernel(recorder, matrix->source.columns, rounds), matrix, recorder->rows);
+    struct product product =
+        start_product(recorder, choose_kernel(recorder, matrix->source.columns, rounds, false),
+                      matrix, recorder->rows);
     struct product_job *job = &product.job.product;
     int count = 1;
     while (count < PART_LIMIT && can_share_launch(recorder, op, op) &&
@@ -277,7 +276,7 @@ int cuda_record_linear(struct recorder *recorder, const struct op *op) {
             job->in =
                 convert_input(recorder, op, &product, (struct convert_job){.rows = job->rows});
     }
-    if (product.kernel == KERNEL_SINGLE)
+    if (product.kernel == KERNEL_GEMV)
         product.job.prefetch = recorder_prefetch(recorder, op + count);
     launch_product(recorder, &product);
     return count;
@@ -316,7 +315,7 @@ int cuda_record_route(struct recorder *recorder, const struct op *op) {
     const struct matrix *matrix = &recorder->program->matrices[op->route.matrix];
     int rows = 2 * recorder->rows;
     struct product product = start_product(
-        recorder, choose_kernel(recorder, matrix->source.columns, false), matrix, rows);
+        recorder, choose_kernel(recorder, matrix->source.columns, false, false), matrix, rows);
     struct product_part *part =
         add_part(&product, matrix, matrix_address(recorder, op->route.matrix));
     // The two terms of float32 weights are multiplied too, as further rows of the matrix.
@@ -363,7 +362,7 @@ int cuda_record_route(struct recorder *recorder, const struct op *op) {
 void cuda_record_scores(struct recorder *recorder, const struct op_route *route, int in,
                         const struct op_norm *norm, float *scores) {
     const struct matrix *matrix = &recorder->program->matrices[route->matrix];
-    struct product product = start_product(recorder, KERNEL_SINGLE, matrix, 1);
+    struct product product = start_product(recorder, KERNEL_GEMV, matrix, 1);
     struct product_part *part = add_part(&product, matrix, matrix_address(recorder, route->matrix));
     part->bias = recorder_vector(recorder, route->bias);
     part->out = scores;
@@ -384,14 +383,14 @@ static int choose_group_rows(const struct recorder *recorder, enum kernel kernel
         return patch_rows(usual);
     if (kernel == KERNEL_BATCH)
         return recorder_repeats(recorder) ? 8 : 32;
-    return kernel == KERNEL_SINGLE ? 1 : WIDE_ROWS;
+    return kernel == KERNEL_GEMV ? 1 : WIDE_ROWS;
 }
 
 int cuda_record_head_linear(struct recorder *recorder, const struct op *op) {
     struct matrix head = recorder->program->matrices[op->head_linear.matrix];
     int heads = op->head_linear.heads, columns = head.source.columns;
     head.source.rows /= heads;
-    enum kernel kernel = choose_kernel(recorder, columns, false);
+    enum kernel kernel = choose_kernel(recorder, columns, false, true);
     int group_rows = choose_group_rows(recorder, kernel, recorder->rows);
     int head_rows = ROUND_UP(recorder->rows, group_rows), rows = heads * head_rows;
     struct product product = start_product(recorder, kernel, &head, rows);
@@ -417,7 +416,7 @@ int cuda_record_head_linear(struct recorder *recorder, const struct op *op) {
     job->slots = sort.slots = recorder_reserve(recorder, sizeof *sort.slots * heads);
     sort.groups = recorder_reserve(recorder, sizeof *sort.groups * (1 + rows / group_rows));
     product.job.route = sort.route = recorder_reserve(recorder, sizeof *sort.route * heads);
-    job->groups = kernel == KERNEL_SINGLE ? NULL : sort.groups;
+    job->groups = kernel == KERNEL_GEMV ? NULL : sort.groups;
     job->group_rows = group_rows;
     cuda_launch_spread(recorder->launcher, &sort);
     launch_product(recorder, &product);
@@ -504,7 +503,7 @@ int cuda_record_experts(struct recorder *recorder, const struct op *op) {
     for (int part = 0; part < EXPERT_PART_COUNT; part++)
         rounds &= is_quantised(&parts[part]);
     enum kernel kernel =
-        choose_kernel(recorder, MAX(parts[EXPERT_GATE].source.columns, inner), rounds);
+        choose_kernel(recorder, MAX(parts[EXPERT_GATE].source.columns, inner), rounds, true);
     // Experts in integers must stay so in every step that decodes, and their rows are not tiled.
     bool in_integers = cuda_has_integer_experts(recorder->plan->cuda, set);
     if (in_integers && kernel == KERNEL_NARROW && recorder_repeats(recorder))
@@ -519,10 +518,10 @@ int cuda_record_experts(struct recorder *recorder, const struct op *op) {
             ->bias = recorder_vector(recorder, op->experts.up_bias);
     job->activation = op->experts.activation;
     first.job.shares_input = true;
-    bool integer = (kernel == KERNEL_SINGLE || kernel == KERNEL_BATCH) && in_integers;
+    bool integer = (kernel == KERNEL_GEMV || kernel == KERNEL_BATCH) && in_integers;
     bool fetches = miss_handler_serves(recorder->plan, recorder->shape);
-    if (recorder->choose.rows && (fetches || integer || kernel != KERNEL_SINGLE ||
-                                  !same_format(job->format, first.up_format)))
+    if (recorder->choose.rows &&
+        (fetches || integer || kernel != KERNEL_GEMV || !same_format(job->format, first.up_format)))
         launch_choice(recorder);
     const int32_t *places = NULL;
     first.job.route = recorder_floats(recorder, op->experts.route);
@@ -537,7 +536,7 @@ int cuda_record_experts(struct recorder *recorder, const struct op *op) {
         job->gathers = true;
         places = group_choices(recorder, op, used, &first);
     } else if (!fuse_or_flush(recorder, &first, 1)) {
-        if (kernel != KERNEL_SINGLE)
+        if (kernel != KERNEL_GEMV)
             places = group_choices(recorder, op, used, &first);
         else if (!(job->in = recorder_operand(recorder, op->in)))
             job->in = convert_input(recorder, op, &first, (struct convert_job){.rows = 1});

@@ -52,7 +52,7 @@ static void products_at_every_row_count(struct trial *trial) {
 
 static void products_of_long_rows_and_many_rows(struct trial *trial) {
     static const int shapes[][2] = {{48, 21504}, {32, 4864}, {32, 2304}, {2112, 704}, {20000, 64}};
-    static const int counts[] = {1, 8, 66};
+    static const int counts[] = {1, 4, 8, 66};
     struct rig *rig = trial_begin(trial, 2);
     for (size_t i = 0; i < COUNT_OF(shapes); i++)
         case_add_linear(rig, rig_input(rig, ROWS_ALL, shapes[i][1]),
@@ -156,7 +156,7 @@ static void products_for_each_head(struct trial *trial) {
 static void maps_around_products(struct trial *trial) {
     const struct clamp open = {-INFINITY, INFINITY}, narrow = {-0.75f, 0.5f};
     const struct op_map plain = {narrow, ACTIVATION_NONE, NONE, open, open, NONE};
-    static const int counts[] = {1, 9, 67, 200};
+    static const int counts[] = {1, 2, 9, 67, 200};
     struct rig *rig = trial_begin(trial, 6);
     for (int width = 144; width <= 256; width += 112) {
         int in = rig_input(rig, ROWS_ALL, width), out[5];

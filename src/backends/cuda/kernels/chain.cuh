@@ -1,5 +1,5 @@
-// Consecutive RMS norms of one row, fused. Both the chain kernel and the product for one row use
-// this code with the same warps, so that both give the same bits.
+// Consecutive RMS norms of one row, fused. Both the chain kernel and the GEMV use this code with
+// the same warps, so that both give the same bits.
 #ifndef QUERN_BACKENDS_CUDA_KERNELS_CHAIN_CUH
 #define QUERN_BACKENDS_CUDA_KERNELS_CHAIN_CUH
 
@@ -22,7 +22,8 @@ template <class Use> SHARED_CODE void with_quads(int width, Use use) {
         use(constant<3>());
 }
 
-// One sum over the block's first `threads`, in shared memory.
+// One sum over the block's first `threads`, in shared memory. Any other warps must `pass` it, since
+// racecheck reports false hazards after a barrier that they skip.
 struct alignas(16) block_sum {
     float warps[CHAIN_WARP_LIMIT];
 
@@ -32,11 +33,15 @@ struct alignas(16) block_sum {
             warps[threadIdx.x] = 0;
     }
 
-    __device__ __forceinline__ float add(float value, int threads) {
+    static __device__ __forceinline__ void pass() {
+        sync_threads(1, blockDim.x);
+    }
+
+    __device__ __forceinline__ float add(float value) {
         value = warp_sum(value);
         if (threadIdx.x % 32 == 0)
             warps[threadIdx.x / 32] = value;
-        sync_threads(1, threads);
+        pass();
         float4 four = ((const float4 *)warps)[threadIdx.x % (CHAIN_WARP_LIMIT / 4)];
         return warp_sum<CHAIN_WARP_LIMIT / 4>((four.x + four.y) + (four.z + four.w));
     }
@@ -106,7 +111,7 @@ DEVICE void chain_steps(const chain_job &chain, const pdl_link &link, int row, b
 #pragma unroll
         for (const float4 &v : x.quads)
             squares += fmaf(v.x, v.x, v.y * v.y) + fmaf(v.z, v.z, v.w * v.w);
-        float inverse = rsqrtf(fmaf(sums[s].add(squares, threads), inverse_width, step.epsilon));
+        float inverse = rsqrtf(fmaf(sums[s].add(squares), inverse_width, step.epsilon));
 #pragma unroll
         for (int q = 0; q < QUADS; q++) {
             float4 &v = x.quads[q], &w = weights[s % AHEAD].quads[q], &a = addends.quads[q];

@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(THREADS)
         measure(own + TEAM * k < job.span ? held[k] : 0, gates[k] = factor(gates[k]));
     for (int i = own + TEAM * HELD; i < job.span; i += TEAM)
         measure(in[i], factor(gate_at(i)));
-    squares = TEAM == 32 ? warp_sum(squares) : sum.add(squares, THREADS);
+    squares = TEAM == 32 ? warp_sum(squares) : sum.add(squares);
     float inverse = rsqrtf(squares / (float)job.span + job.epsilon);
 #pragma unroll
     for (int k = 0; k < HELD; k++)

@@ -3,8 +3,8 @@
 // layouts.
 //
 // A product is a matrix multiplication of weights by rows of activations. Five kernels do it:
-// `single` (GEMV) for one row, `narrow` (wgmma) or `batch` (mma) for a few, and `wide` (wgmma) or
-// `int8` for many.
+// `gemv` for up to four rows, `narrow` (wgmma) or `batch` (mma) for a few more, and `wide` (wgmma)
+// or `int8` for many.
 #ifndef QUERN_BACKENDS_CUDA_KERNELS_JOBS_H
 #define QUERN_BACKENDS_CUDA_KERNELS_JOBS_H
 
@@ -60,7 +60,7 @@ struct launcher {
     bool fence;           // the next kernel waits before it lets its own successor start
     struct stamp *stamps; // NULL, or where the next kernel leaves its stamp
     int op;
-    int count, singles;   // launches, and those of products for one row
+    int count, gemvs;     // launches, and those of the GEMV
     const char *exceeded; // NULL, or the limit that a launch of `exceeding_op` exceeds
     int exceeding_op;
 };
@@ -435,9 +435,12 @@ struct prefetch {
     int bytes;
 };
 
-// A product for one row of the batch. The chain of norms or the merge that makes its input may be
-// fused into it. `product.rows` is still above 1 for a `split` input, or for the row's experts.
-struct single_job {
+enum { GEMV_ROWS = 4 };
+
+// A product for one row of the batch, or a dense one for up to GEMV_ROWS. With one row, the chain
+// of norms or the merge that makes its input may be fused into it. `product.rows` is a multiple of
+// `rows` for a `split` input, or for the row's experts.
+struct gemv_job {
     struct product_job product;
     struct chain_job chain; // if its count is not 0
     struct merge_job merge; // if its rows are not 0
@@ -445,6 +448,7 @@ struct single_job {
     struct choose_job choose;
     struct prefetch prefetch;
     const float *route;
+    int rows;          // of the batch
     bool route_ready;  // `route` or the scores may be read before the PDL wait
     bool split;        // as in convert_job
     bool shares_input; // every row reads the operand's first
@@ -455,7 +459,7 @@ struct single_job {
 struct finish_job {
     struct product_job product;
     const float *sums[PART_LIMIT]; // [slices][rows][width in whole tiles]
-    const float *route;            // as in single_job, for experts without groups
+    const float *route;            // as in gemv_job, for experts without groups
     int slices;
     bool tiled;
 };
@@ -466,7 +470,7 @@ struct heads_job {
     float *out;
     const uint8_t *weights;
     size_t head_bytes;
-    // What the product reads, as in product_job and single_job.
+    // What the product reads, as in product_job and gemv_job.
     uint16_t *operand;
     const uint8_t **slots;
     int32_t *groups;
@@ -654,8 +658,8 @@ int cuda_attend_tile_shift(const struct gpu *gpu, const struct cache_view *cache
 void cuda_launch_attend(struct launcher *launcher, const struct attend_job *job);
 void cuda_launch_merge(struct launcher *launcher, const struct merge_job *job);
 void cuda_launch_flash(struct launcher *launcher, const struct flash_job *job);
-bool cuda_single_fits(const struct gpu *gpu, int tiles);
-void cuda_launch_single(struct launcher *launcher, const struct single_job *job);
+bool cuda_gemv_fits(const struct gpu *gpu, int tiles);
+void cuda_launch_gemv(struct launcher *launcher, const struct gemv_job *job);
 // The split-K factor: above 1 if the product is too small to fill the GPU otherwise.
 int cuda_batch_slices(const struct gpu *gpu, const struct product_job *job);
 // Whether the GPU has the clusters and the shared memory for a sliced product to be `clustered`.

@@ -1,6 +1,6 @@
 // The product for a few rows, and for float weights on GPUs without wgmma: a GEMM on mma with a
 // cp.async pipeline. A block takes 8 or 32 rows, and each of its warps two strips. It sums in the
-// same order as the product for one row, with or without split-K.
+// same order as the GEMV, with or without split-K.
 #include "backends/cuda/kernels/product.cuh"
 
 namespace {

@@ -141,7 +141,7 @@ __global__ void __launch_bounds__(2 * STRIP_THREADS)
 
 } // namespace
 
-void cuda_launch_integer(launcher *launcher, const single_job *job) {
+void cuda_launch_integer(launcher *launcher, const gemv_job *job) {
     const product_job &product = job->product;
     launch(launcher, integer_kernel, dim3(product.strips / 2, product.rows), 2 * STRIP_THREADS,
            product.tiles * ROW_SUMS * (int)sizeof(rounded_quad),

@@ -38,7 +38,7 @@ SHARED_CODE float integer_step(float largest) {
 }
 
 // It takes a job of experts, with or without groups, but nothing fused into it.
-void cuda_launch_integer(struct launcher *launcher, const struct single_job *job);
+void cuda_launch_integer(struct launcher *launcher, const struct gemv_job *job);
 
 #ifdef __cplusplus
 }

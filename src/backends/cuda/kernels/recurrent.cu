@@ -283,7 +283,7 @@ __global__ void __launch_bounds__(TILE_THREADS)
 constexpr int MIXER_THREADS = MIXER_VALUE_LIMIT / STATE_TILE * TILE_THREADS;
 // The first threads convolve one channel each, and the last take a column through the norm.
 constexpr int CHANNEL_THREADS = MIXER_THREADS - MIXER_VALUE_LIMIT;
-// What is left of an SM beside the larger block of a product for one row.
+// What is left of an SM beside the larger block of a GEMV.
 constexpr int MIXER_REGISTERS = 56;
 constexpr int MIXER_ROW_LIMIT = 64; // FEW_ROWS
 

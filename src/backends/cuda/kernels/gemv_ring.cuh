@@ -1,7 +1,7 @@
-// For the product of one row: how a block's strips are divided among its warps, and the ring buffer
+// For the GEMV: how a block's strips are divided among its warps, and the ring buffer
 // in shared memory into which each warp copies its own weights.
-#ifndef QUERN_BACKENDS_CUDA_KERNELS_SINGLE_RING_CUH
-#define QUERN_BACKENDS_CUDA_KERNELS_SINGLE_RING_CUH
+#ifndef QUERN_BACKENDS_CUDA_KERNELS_GEMV_RING_CUH
+#define QUERN_BACKENDS_CUDA_KERNELS_GEMV_RING_CUH
 
 #include "backends/cuda/kernels/product.cuh"
 
@@ -9,8 +9,8 @@ constexpr int WARPS = 16, STRIP_LIMIT = 32;
 // cp.async can only wait for a number of copies that the compiler knows.
 constexpr int TMA_STAGE_LIMIT = 4, STAGE_LIMIT = 2;
 
-struct single_launch {
-    single_job job;
+struct gemv_launch {
+    gemv_job job;
     int units_each, units_over;   // a block's strips or gated pairs; the first few have one more
     int chunk_tiles, chunk_bytes; // a slice is copied in chunks
     int prefetch_bytes;           // for each block
@@ -18,11 +18,11 @@ struct single_launch {
     int input_at, sums_at, epilogues_at, ring_at; // in shared memory, after any codebook
 };
 
-DEVICE int block_units(const single_launch &launch) {
+DEVICE int block_units(const gemv_launch &launch) {
     return launch.units_each + ((int)blockIdx.x < launch.units_over);
 }
 
-DEVICE int block_first_strip(const single_launch &launch) {
+DEVICE int block_first_strip(const gemv_launch &launch) {
     int block = blockIdx.x;
     return (block * launch.units_each + min(block, launch.units_over)) << launch.job.product.gated;
 }
@@ -31,7 +31,7 @@ DEVICE int block_first_strip(const single_launch &launch) {
 struct warp_work {
     int rounds, teams, team, slice, first_tile, tiles;
 
-    __device__ __forceinline__ warp_work(const single_launch &launch, int warp) {
+    __device__ __forceinline__ warp_work(const gemv_launch &launch, int warp) {
         const product_job &product = launch.job.product;
         int shift = slice_shift(product.tiles), strips = block_units(launch) << product.gated;
         teams = WARPS >> shift, team = warp >> shift, slice = warp & ((1 << shift) - 1);
@@ -49,8 +49,11 @@ struct ring_copies {
     __device__ __forceinline__ explicit ring_copies(int warp) {
         __shared__ uint64_t all[WARPS][TMA_STAGE_LIMIT];
         barriers = all[warp % WARPS];
-        if (warp < WARPS && threadIdx.x % 32 < TMA_STAGE_LIMIT)
-            barrier_init(barriers + threadIdx.x % 32, 1);
+        if (warp < WARPS && elect_lane()) {
+#pragma unroll
+            for (int stage = 0; stage < TMA_STAGE_LIMIT; stage++)
+                barrier_init(barriers + stage, 1);
+        }
         fence_shared_for_async();
         __syncwarp();
     }
@@ -127,7 +130,7 @@ template <bool HEADERS> struct weight_ring {
     int next_round, next_first; // of the next chunk to request
     int stage, parity;          // of the next to use
 
-    __device__ __forceinline__ weight_ring(const single_launch &launch, const warp_work &work,
+    __device__ __forceinline__ weight_ring(const gemv_launch &launch, const warp_work &work,
                                            const uint8_t *slot, int warp)
         : copies(warp), next_round(), next_first(), stage(), parity() {
         int strip = block_first_strip(launch) + work.team + threadIdx.x % 32 * work.teams;
@@ -135,7 +138,7 @@ template <bool HEADERS> struct weight_ring {
         chunks = shared_memory() + launch.ring_at + warp * launch.stages * launch.chunk_bytes;
     }
 
-    __device__ __forceinline__ void request(const single_launch &launch, const warp_work &work,
+    __device__ __forceinline__ void request(const gemv_launch &launch, const warp_work &work,
                                             int into) {
         const product_job &product = launch.job.product;
         const format &format = product.format;
@@ -155,7 +158,7 @@ template <bool HEADERS> struct weight_ring {
     }
 
     // Waits for the chunk that starts at tile `first` of the warp's slice.
-    __device__ __forceinline__ tile_run acquire(const single_launch &launch, const warp_work &work,
+    __device__ __forceinline__ tile_run acquire(const gemv_launch &launch, const warp_work &work,
                                                 int first) const {
         const format &format = launch.job.product.format;
         const uint8_t *place = chunks + stage * launch.chunk_bytes;
@@ -165,7 +168,7 @@ template <bool HEADERS> struct weight_ring {
     }
 
     // Fills its stage again.
-    __device__ __forceinline__ void release(const single_launch &launch, const warp_work &work) {
+    __device__ __forceinline__ void release(const gemv_launch &launch, const warp_work &work) {
         __syncwarp();
         request(launch, work, stage);
         if (++stage == launch.stages)
