@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.20)
-project(quern VERSION 0.1.0 LANGUAGES C)
+project(quern VERSION 1.0.0 LANGUAGES C)
 
 if(WIN32 OR CYGWIN OR MSYS)
   message(FATAL_ERROR "Windows is not supported; build Quern for Linux, inside WSL 2")

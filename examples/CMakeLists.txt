@@ -2,7 +2,7 @@
 cmake_minimum_required(VERSION 3.20)
 project(quern_examples LANGUAGES C)
 
-find_package(quern 0.1 REQUIRED)
+find_package(quern 1.0 REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(JSON REQUIRED IMPORTED_TARGET json-c)
 

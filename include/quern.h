@@ -28,7 +28,7 @@
 extern "C" {
 #endif
 
-#define QUERN_VERSION "0.1.0"
+#define QUERN_VERSION "1.0.0"
 #define QUERN_API __attribute__((visibility("default")))
 
 typedef struct quern_engine quern_engine;

@@ -25,8 +25,9 @@ endif()
 
 install(EXPORT quern NAMESPACE quern:: FILE quern-config.cmake
         DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/quern)
+# The header only grows, so a program that asks for 0.1 can use this release.
 write_basic_package_version_file(${generated}/quern-config-version.cmake
-                                 COMPATIBILITY SameMajorVersion)
+                                 COMPATIBILITY AnyNewerVersion)
 install(FILES ${generated}/quern-config-version.cmake
         DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/quern)
 

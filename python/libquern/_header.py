@@ -18,7 +18,7 @@ from ctypes import (
 )
 from typing import Any
 
-VERSION = "0.1.0"
+VERSION = "1.0.0"
 
 TOKENIZE_SPECIAL, TOKENIZE_BOS = 1, 2
 MEDIA_KINDS = {"image": 1, "audio": 2}

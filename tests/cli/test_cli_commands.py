@@ -53,7 +53,7 @@ def test_help_and_version(quern):
         text = quern(command, "--help").stdout
         assert text.startswith(f"Usage: quern {command}") and text == quern("help", command).stdout
         assert max(map(len, text.splitlines())) <= 100
-    assert quern("--version").stdout.startswith("quern 0.")
+    assert quern("--version").stdout.startswith("quern 1.")
     assert quern(check=False).returncode == 2
 
 

@@ -62,6 +62,15 @@ def test_generate_builds_with_pkg_config(shell, prefix, smollm2, tmp_path, stati
     assert PRIME["text"].startswith(text)
 
 
+def test_a_project_that_asks_cmake_for_the_first_release_finds_this_one(shell, prefix, tmp_path):
+    (tmp_path / "CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.20)\nproject(old C)\n"
+        'find_package(quern 0.1 REQUIRED)\nmessage(STATUS "Found ${quern_VERSION}")\n'
+    )
+    options = [f"-DCMAKE_PREFIX_PATH={prefix}", "-GNinja"]
+    assert "Found 1." in shell("cmake", "-S", tmp_path, "-B", tmp_path / "build", *options)
+
+
 def test_the_header_is_also_cxx(shell, prefix):
     shell("c++", "-Wall", "-Werror", "-fsyntax-only", "-xc++", prefix / "include" / "quern.h")
 
