@@ -160,6 +160,8 @@ DEVICE void load_patch(const wide_launch &launch, patch own, stage_ring &ring, i
         if (lane == 0) {
             ring.state->patches[ring.stage] = own;
             barrier_expect(full, operand_bytes + own.strips * tile_bytes);
+        } else {
+            barrier_arrive(full);
         }
     }
     ahead -= job.tiles;
@@ -178,9 +180,10 @@ DEVICE void produce(const wide_launch &launch, stage_ring ring, int warp) {
         sync_threads<32 * PRODUCERS>(3);
         turn = ring.state->turns[side];
     }
-    if (ahead == 0 && threadIdx.x % 32 == 0) {
+    if (ahead == 0) {
         ring.await_empty();
-        ring.state->patches[ring.stage] = {};
+        if (threadIdx.x % 32 == 0)
+            ring.state->patches[ring.stage] = {};
         barrier_arrive(ring.state->full + ring.stage);
     }
 }
@@ -340,7 +343,7 @@ __global__ void __launch_bounds__(THREADS, 1)
 #if HAS_WARPGROUPS
     __shared__ ring_state state;
     if (threadIdx.x < STAGE_LIMIT) {
-        barrier_init(state.full + threadIdx.x, 1);
+        barrier_init(state.full + threadIdx.x, 32);
         barrier_init(state.empty[0] + threadIdx.x, 128);
         barrier_init(state.empty[1] + threadIdx.x, 128);
         fence_shared_for_async();
