@@ -1,12 +1,12 @@
-// In a step of one row the memory bus idles between kernels, and through the small ones. So each
-// product asks for some weights of a later one to be brought into the L2 cache.
+// In a step of few rows the memory bus idles between kernels, and through the small ones. So each
+// GEMV asks for some weights of a later one to be brought into the L2 cache.
 #include "backends/cuda/record.h"
 
 #include "backends/cuda/pack.h"
 #include "base/numbers.h"
 
 // More than this at once would still be arriving when the next kernel reads its input.
-enum { BURST_BYTES = 2 << 20 };
+enum { BURST_BYTES = 2 << 20, PDL_BURST_BYTES = 3 << 20 };
 // A smaller product is bound by latency.
 enum { LARGE_BYTES = 8 << 20 };
 enum { OPS_AHEAD = 24 };
@@ -22,17 +22,14 @@ static bool is_large(const struct recorder *recorder, const struct op *op) {
 }
 
 // With PDL, the next kernels load their own weights early, but only as many as fit their shared
-// memory. That leaves the last of a run of large products, such as an MLP's down: it is loaded
-// while the bus is busiest. Without PDL, it is the very next product that waits for its weights.
+// memory. So it is the next large product that waits for its weights, and of a gate and an up it is
+// enough to bring one. Without PDL, it is the very next product.
 static int choose_matrix(const struct recorder *recorder, const struct op *op) {
     const struct op *end = recorder->program->ops + recorder->program->op_count;
     bool overlaps = recorder->launcher->gpu->overlaps;
-    if (overlaps && is_large(recorder, op - 1))
-        return NONE;
     for (int i = 0; i < OPS_AHEAD && op < end && op->kind != OP_EXPERTS; i++, op++) {
-        if (overlaps ? is_large(recorder, op) && (op + 1 == end || !is_large(recorder, op + 1))
-                     : op->kind == OP_LINEAR)
-            return op->linear.matrix;
+        if (overlaps ? is_large(recorder, op) : op->kind == OP_LINEAR)
+            return overlaps && op->linear.up != NONE ? op->linear.up : op->linear.matrix;
     }
     return NONE;
 }
@@ -48,7 +45,8 @@ struct prefetch recorder_prefetch(struct recorder *recorder, const struct op *ne
     size_t limit =
         MIN(matrix_size(recorder, matrix), (size_t)recorder->launcher->gpu->l2_bytes / 2);
     size_t first = recorder->prefetched_bytes;
-    recorder->prefetched_bytes = MIN(first + BURST_BYTES, limit / 256 * 256);
+    size_t burst = recorder->launcher->gpu->overlaps ? PDL_BURST_BYTES : BURST_BYTES;
+    recorder->prefetched_bytes = MIN(first + burst, limit / 256 * 256);
     return (struct prefetch){cuda_address(matrices[matrix], first),
                              (int)(recorder->prefetched_bytes - first)};
 }
